@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ellm_envs.audit import GoalAudit
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter.env import CrafterVectorEnv
 from ellm_envs.crafter_names import ACTION_NAMES, PHRASES, SUBJECTS
 from ellm_envs.frames import TILE, flatten_observations
 from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors

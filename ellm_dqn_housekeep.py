@@ -23,10 +23,10 @@ from torch import Tensor, nn
 
 from ellm_envs.audit import HousekeepAudit
 from ellm_envs.frames import TILE, flatten_observations
-from ellm_envs.housekeep_env import MAX_CODES, HousekeepVectorEnv
-from ellm_envs.housekeep_home import SHELL, split_place
-from ellm_envs.housekeep_physics import GRAB, REACH, STRIDE, TILT, TURN, VIEW_SIZE
-from ellm_envs.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
+from ellm_envs.housekeep.env import MAX_CODES, HousekeepVectorEnv
+from ellm_envs.housekeep.home import SHELL, split_place
+from ellm_envs.housekeep.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
+from ellm_envs.housekeep.physics import GRAB, REACH, STRIDE, TILT, TURN, VIEW_SIZE
 from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors
 from ellm_utils.cache import SentenceEncoder
 from ellm_utils.cli import exit_on_error, require, require_memory

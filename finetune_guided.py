@@ -22,10 +22,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ellm_envs.frames import TILE, flatten_observations
-from ellm_envs.housekeep_env import MAX_CODES
-from ellm_envs.housekeep_home import SHELL
-from ellm_envs.housekeep_physics import REACH, STRIDE, TILT, TURN, VIEW_SIZE
-from ellm_envs.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
+from ellm_envs.housekeep.env import MAX_CODES
+from ellm_envs.housekeep.home import SHELL
+from ellm_envs.housekeep.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
+from ellm_envs.housekeep.physics import REACH, STRIDE, TILT, TURN, VIEW_SIZE
 from ellm_envs.tasks import CrafterTask, RearrangeTask, Task, TaskProgress, has_adjacent_plants
 from ellm_utils import simulators
 from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors

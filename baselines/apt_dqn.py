@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ellm_envs.frames import TILE, flatten_observations
-from ellm_envs.odometry import POSE_SIZE, encode_pose
+from ellm_envs.housekeep.odometry import POSE_SIZE, encode_pose
 from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors
 from ellm_utils.cache import SentenceEncoder
 from ellm_utils.cli import require, require_memory

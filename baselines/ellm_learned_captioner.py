@@ -25,8 +25,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ellm_envs.audit import GoalAudit
-from ellm_envs.caption_audit import CaptionAudit
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter.caption_audit import CaptionAudit
+from ellm_envs.crafter.env import CrafterVectorEnv
 from ellm_envs.crafter_names import ACTION_NAMES, ACTIONS, PHRASES, SUBJECTS, THINGS, VERBS
 from ellm_envs.frames import TILE, flatten_observations
 from ellm_envs.vector import SimulatorWrapper

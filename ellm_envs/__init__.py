@@ -4,11 +4,11 @@ import gymnasium as gym
 
 gym.register(
     "EllmCrafter-v0",
-    entry_point="ellm_envs.crafter_env:CrafterEnv",
-    vector_entry_point="ellm_envs.crafter_env:CrafterVectorEnv",
+    entry_point="ellm_envs.crafter.env:CrafterEnv",
+    vector_entry_point="ellm_envs.crafter.env:CrafterVectorEnv",
 )
 gym.register(
     "EllmHousekeep-v0",
-    entry_point="ellm_envs.housekeep_env:HousekeepEnv",
-    vector_entry_point="ellm_envs.housekeep_env:HousekeepVectorEnv",
+    entry_point="ellm_envs.housekeep.env:HousekeepEnv",
+    vector_entry_point="ellm_envs.housekeep.env:HousekeepVectorEnv",
 )

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ellm_envs.crafter_render import CODES
-from ellm_envs.crafter_rules import STOCK_ACTIONS
-from ellm_envs.crafter_state import INVENTORY, STAT_COUNT
+from ellm_envs.crafter.render import CODES
+from ellm_envs.crafter.rules import STOCK_ACTIONS
+from ellm_envs.crafter.state import INVENTORY, STAT_COUNT
 
 VERBS = ("mine", "eat", "attack", "chop", "drink", "place", "make")
 TOOLS = tuple(f"{material} {tool}" for tool in ("pickaxe", "sword") for material in ("wood", "stone", "iron"))

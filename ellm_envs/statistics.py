@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ellm_envs.crafter_state import ACHIEVEMENTS
+from ellm_envs.crafter.state import ACHIEVEMENTS
 from ellm_envs.vector import Info
 
 Record = dict[str, float]  # one episode

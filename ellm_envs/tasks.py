@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ellm_envs.crafter.state import ACHIEVEMENTS
 from ellm_envs.crafter_names import ACTION_NAMES, PHRASES, RULES
-from ellm_envs.crafter_state import ACHIEVEMENTS
 from ellm_envs.vector import Info, SimulatorWrapper
 
 SAME_ACTION = {"make crafting table": "place crafting table", "eat cow": "attack cow"}

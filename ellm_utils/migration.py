@@ -13,8 +13,8 @@ import torch
 
 from ellm_envs.crafter_names import PHRASES, SUBJECTS
 from ellm_envs.frames import PIXEL_SUBSAMPLE_INDICES
-from ellm_envs.housekeep_env import HousekeepVectorEnv
-from ellm_envs.housekeep_physics import SYMBOLIC_SIZE
+from ellm_envs.housekeep.env import HousekeepVectorEnv
+from ellm_envs.housekeep.physics import SYMBOLIC_SIZE
 from ellm_utils.cache import SentenceEncoder
 from ellm_utils.cli import exit_on_error
 from ellm_utils.identity import FLAGS_OF_FORMAT_1, UNKNOWN_CODE, compute_digest, describe_guide, get_env_name

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter.env import CrafterVectorEnv
 from ellm_envs.crafter_names import ACTION_NAMES
-from ellm_envs.housekeep_env import HousekeepVectorEnv
+from ellm_envs.housekeep.env import HousekeepVectorEnv
 from ellm_utils.cli import exit_on_error, format_flag, require
 from ellm_utils.identity import get_env_name
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import ellm_dqn_crafter as ellm
-from ellm_envs import crafter_state, housekeep_env
+from ellm_envs.crafter import state as crafter_state
+from ellm_envs.housekeep import env as housekeep_env
 from ellm_utils import language_model
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.cli import format_flag

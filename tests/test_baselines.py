@@ -12,8 +12,8 @@ from conftest import assert_resume_changes_nothing, get_exit_message
 
 import ellm_dqn_crafter as ellm
 import ellm_dqn_housekeep
-from ellm_envs import crafter_state
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter import state as crafter_state
+from ellm_envs.crafter.env import CrafterVectorEnv
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.running_statistics import RunningMeanStd
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import assert_resume_changes_nothing, get_exit_message, set_up_state, step_by_name
 
-from ellm_envs.caption_audit import Confusion
+from ellm_envs.crafter.caption_audit import Confusion
 from ellm_envs.crafter_names import PHRASES, SUBJECTS
 
 

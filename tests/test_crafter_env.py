@@ -9,10 +9,10 @@ import pytest
 from conftest import set_up_state, step_by_name
 from gymnasium.utils.env_checker import check_env
 
-from ellm_envs import crafter_state
-from ellm_envs.crafter_env import CrafterEnv
+from ellm_envs.crafter import state as crafter_state
+from ellm_envs.crafter.env import CrafterEnv
+from ellm_envs.crafter.state import COW, HEALTH
 from ellm_envs.crafter_names import RULES
-from ellm_envs.crafter_state import COW, HEALTH
 
 
 @pytest.mark.filterwarnings("error")
@@ -95,7 +95,7 @@ def test_a_full_object_table_raises():
 
 PLAY = """
 import hashlib, numpy as np
-from ellm_envs.crafter_env import CrafterEnv
+from ellm_envs.crafter.env import CrafterEnv
 env, digest = CrafterEnv(obs="pixels", render_mode="rgb_array"), hashlib.sha256()
 env.reset(seed=3)
 for action in np.random.default_rng(0).integers(6, size=350):

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ellm_envs import crafter_state, crafter_worldgen
-from ellm_envs.crafter_env import CrafterEnv
-from ellm_envs.crafter_render import build_atlas, get_noise_start
-from ellm_envs.crafter_state import ARROW, COW, INVENTORY, MATERIALS, PLANT, PLAYER, RIPE_AGE, SKELETON, ZOMBIE
+from ellm_envs.crafter import state as crafter_state
+from ellm_envs.crafter import worldgen as crafter_worldgen
+from ellm_envs.crafter.env import CrafterEnv
+from ellm_envs.crafter.render import build_atlas, get_noise_start
+from ellm_envs.crafter.state import ARROW, COW, INVENTORY, MATERIALS, PLANT, PLAYER, RIPE_AGE, SKELETON, ZOMBIE
 
 import crafter  # isort: skip
 import opensimplex  # isort: skip

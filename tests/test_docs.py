@@ -10,7 +10,7 @@ import pytest
 import tyro
 
 import ellm_dqn_crafter as ellm
-from ellm_envs.housekeep_env import HousekeepEnv
+from ellm_envs.housekeep.env import HousekeepEnv
 from ellm_utils.cli import validate_args
 from ellm_utils.goals_file import read_scores
 

@@ -13,8 +13,9 @@ from conftest import format_command_line, get_exit_message, read_outcome, resume
 import ellm_dqn_crafter
 import ellm_dqn_housekeep
 import finetune_guided as finetune
-from ellm_envs import crafter_state, housekeep_env
-from ellm_envs.housekeep_physics import DOWN, GRAB, LEFT
+from ellm_envs.crafter import state as crafter_state
+from ellm_envs.housekeep import env as housekeep_env
+from ellm_envs.housekeep.physics import DOWN, GRAB, LEFT
 from ellm_utils.agent import load_agent
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.run import parse_args

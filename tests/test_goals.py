@@ -9,9 +9,9 @@ from conftest import GOALS, get_exit_message, set_faced_cell, set_up_state, step
 
 import ellm_dqn_crafter as ellm
 from ellm_envs.audit import GoalAudit
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter.env import CrafterVectorEnv
+from ellm_envs.crafter.state import COW, INVENTORY
 from ellm_envs.crafter_names import NOUNS, PHRASES, SUBJECTS
-from ellm_envs.crafter_state import COW, INVENTORY
 from ellm_envs.vector import BatchedSimulator
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.goals_file import read_scores

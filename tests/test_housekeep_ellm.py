@@ -11,7 +11,7 @@ from conftest import ROOM, assert_resume_changes_nothing, get_exit_message, read
 
 import ellm_dqn_housekeep as ellm
 from ellm_envs.audit import HousekeepAudit
-from ellm_envs.housekeep_physics import DOWN, FORWARD, GRAB, LEFT, RIGHT, UP
+from ellm_envs.housekeep.physics import DOWN, FORWARD, GRAB, LEFT, RIGHT, UP
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.goals_file import load_scores
 from ellm_utils.language_model import LanguageModel

@@ -18,10 +18,10 @@ from conftest import ROOM
 from gymnasium.utils.env_checker import check_env
 from housekeep_solver import solve
 
-from ellm_envs import housekeep_data
-from ellm_envs.housekeep_env import HousekeepEnv, load_homes
-from ellm_envs.housekeep_home import BUILT_IN
-from ellm_envs.housekeep_physics import DOWN, FORWARD, GRAB, LEFT, RIGHT, UP
+from ellm_envs.housekeep import data as housekeep_data
+from ellm_envs.housekeep.env import HousekeepEnv, load_homes
+from ellm_envs.housekeep.home import BUILT_IN
+from ellm_envs.housekeep.physics import DOWN, FORWARD, GRAB, LEFT, RIGHT, UP
 
 LISTING = "data/datasets/cos_eor_v11_pruned/val/Merom_0_int.json.gz"
 NAVMESH = "data/scene_datasets/igibson/scenes/Merom_0_int_approx.navmesh"

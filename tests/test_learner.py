@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ellm_dqn_crafter as ellm
-from ellm_envs.crafter_env import CrafterVectorEnv
+from ellm_envs.crafter.env import CrafterVectorEnv
 from ellm_envs.crafter_names import ACTIONS, PHRASES, THINGS
 from ellm_envs.frames import flatten_observations
 from ellm_utils.acceleration import CodeEmbedding, sum_vectors

@@ -7,8 +7,8 @@ import pytest
 import report
 
 import ellm_dqn_crafter as ellm
-from ellm_envs.housekeep_data import read_votes
-from ellm_envs.housekeep_env import HousekeepEnv
+from ellm_envs.housekeep.data import read_votes
+from ellm_envs.housekeep.env import HousekeepEnv
 
 
 @pytest.fixture

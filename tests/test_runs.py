@@ -23,8 +23,8 @@ from conftest import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ellm_dqn_crafter as ellm
-from ellm_envs.crafter_env import CrafterVectorEnv
-from ellm_envs.crafter_state import ACHIEVEMENTS
+from ellm_envs.crafter.env import CrafterVectorEnv
+from ellm_envs.crafter.state import ACHIEVEMENTS
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.memory import get_available_memory
 

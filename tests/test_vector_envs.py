@@ -162,7 +162,8 @@ def refuse_all_but_temporary(locator):
         raise PermissionError
     ensure_path(locator)
 caching._CacheLocator.ensure_cache_path = refuse_all_but_temporary
-from ellm_envs import crafter_env, crafter_state
+from ellm_envs.crafter import env as crafter_env
+from ellm_envs.crafter import state as crafter_state
 print(crafter_state.get_chunk(13, 25))
 """
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 import numpy as np
 import tyro
 
-from ellm_envs.housekeep_env import HousekeepEnv
-from ellm_envs.housekeep_physics import (
+from ellm_envs.housekeep.env import HousekeepEnv
+from ellm_envs.housekeep.physics import (
     DOWN,
     FORWARD,
     GRAB,

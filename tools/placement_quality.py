@@ -10,8 +10,8 @@ import numpy as np
 import tyro
 
 import ellm_dqn_housekeep as ellm
-from ellm_envs.housekeep_data import read_scene, read_votes
-from ellm_envs.housekeep_home import Home, split_place
+from ellm_envs.housekeep.data import read_scene, read_votes
+from ellm_envs.housekeep.home import Home, split_place
 from ellm_utils.cli import exit_on_error, require
 from ellm_utils.goals_file import Scores
 from ellm_utils.language_model import LanguageModel

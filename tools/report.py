@@ -23,7 +23,7 @@ from matplotlib.ticker import EngFormatter
 from pydantic_core import from_json
 
 from ellm_envs.crafter_names import RULES
-from ellm_envs.housekeep_data import read_votes
+from ellm_envs.housekeep.data import read_votes
 from ellm_envs.tasks import SAME_ACTION
 from ellm_utils.identity import FLAGS_OF_FORMAT_1, NEUTRAL_FLAGS, UNKNOWN_CODE, compute_digest
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ellm_envs.housekeep_home import CELL, RADIUS, Plan
+from ellm_envs.housekeep.home import CELL, RADIUS, Plan
 from ellm_envs.jit import kernel
 
 SHELL_COLOURS = [(205, 200, 190), (125, 105, 85), (235, 235, 235)]  # wall, floor, ceiling

@@ -16,8 +16,8 @@ import pooch
 import requests
 from scipy import ndimage, sparse
 
-from ellm_envs.housekeep_home import CELL, ROBOT, Home, Plan, build_grid, normalize_name, rasterize_rectangles
-from ellm_envs.housekeep_physics import is_inside, walk
+from ellm_envs.housekeep.home import CELL, ROBOT, Home, Plan, build_grid, normalize_name, rasterize_rectangles
+from ellm_envs.housekeep.physics import is_inside, walk
 
 UPSTREAM = "https://raw.githubusercontent.com/yashkant/housekeep/ff57c791412ef11f1b66cafb242426afaf74f0a3/"
 DOWNLOADS = "~/.cache/ellm/housekeep"

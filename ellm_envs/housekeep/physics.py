@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ellm_envs.housekeep_home import CELL, EYE, MAX_EXTENT
+from ellm_envs.housekeep.home import CELL, EYE, MAX_EXTENT
 from ellm_envs.jit import kernel
 
 WALL, FLOOR, CEILING = -3, -2, -1  # what a ray hits, other than a box

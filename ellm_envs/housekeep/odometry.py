@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ellm_envs.housekeep_physics import MAX_TILTS, TILT
+from ellm_envs.housekeep.physics import MAX_TILTS, TILT
 
 POSE_FREQUENCIES = 2 * np.pi / np.array([2, 4, 8, 16, 32])  # of wavelengths in metres
 POSE_SIZE = 4 * len(POSE_FREQUENCIES) + 4

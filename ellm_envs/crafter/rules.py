@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ellm_envs.crafter_state import (
+from ellm_envs.crafter.state import (
     ACHIEVEMENTS,
     ARROW,
     ARROW_WALKABLE,

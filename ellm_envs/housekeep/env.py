@@ -10,10 +10,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ellm_envs import housekeep_render as render
-from ellm_envs.housekeep_data import read_scene, wrap_read_errors
-from ellm_envs.housekeep_home import BUILT_IN, SHELL, Home, read_home
-from ellm_envs.housekeep_physics import (
+from ellm_envs.housekeep import render
+from ellm_envs.housekeep.data import read_scene, wrap_read_errors
+from ellm_envs.housekeep.home import BUILT_IN, SHELL, Home, read_home
+from ellm_envs.housekeep.physics import (
     ACTIONS,
     FACTS,
     GRAB,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ellm_envs.crafter_state import (
+from ellm_envs.crafter.state import (
     COAL,
     COW,
     DIAMOND,

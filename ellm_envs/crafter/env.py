@@ -7,6 +7,30 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ellm_envs.crafter.render import CODES, COLUMNS, ROWS, get_code, render_games
+from ellm_envs.crafter.rules import (
+    COLLECT_TOOL,
+    DO,
+    NONE,
+    STOCK_ACTIONS,
+    WORKSTATIONS,
+    can_afford,
+    scatter_games,
+    step_games,
+)
+from ellm_envs.crafter.state import (
+    ACHIEVEMENTS,
+    ENERGY,
+    GAME,
+    HEALTH,
+    INVENTORY,
+    MATERIALS,
+    MAX_COUNT,
+    PLANT,
+    PLAYER,
+    STAT_COUNT,
+)
+from ellm_envs.crafter.worldgen import NOISE, build_noise_tables, generate_world
 from ellm_envs.crafter_names import (
     ACTION_NAMES,
     ACTIONS,
@@ -22,30 +46,6 @@ from ellm_envs.crafter_names import (
     build_phrase_actions,
     resolve_action,
 )
-from ellm_envs.crafter_render import CODES, COLUMNS, ROWS, get_code, render_games
-from ellm_envs.crafter_rules import (
-    COLLECT_TOOL,
-    DO,
-    NONE,
-    STOCK_ACTIONS,
-    WORKSTATIONS,
-    can_afford,
-    scatter_games,
-    step_games,
-)
-from ellm_envs.crafter_state import (
-    ACHIEVEMENTS,
-    ENERGY,
-    GAME,
-    HEALTH,
-    INVENTORY,
-    MATERIALS,
-    MAX_COUNT,
-    PLANT,
-    PLAYER,
-    STAT_COUNT,
-)
-from ellm_envs.crafter_worldgen import NOISE, build_noise_tables, generate_world
 from ellm_envs.jit import kernel
 from ellm_envs.vector import BatchedSimulator, Info, SingleSimulator, check_choice, get_make_step_limit
 

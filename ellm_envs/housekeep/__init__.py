@@ -1,0 +1,1 @@
+"""The Housekeep simulator and its data."""
