@@ -1,5 +1,6 @@
 """Any Gymnasium environment with discrete actions, in the form that a copy of `ellm_dqn_crafter.py` trains on."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -66,18 +67,20 @@ class GymnasiumAdapter(BatchedSimulator):
         scalars = [("step", "i8"), ("action", "i8"), ("took_effect", "?"), ("success_rate", "f8")]
         self.facts_dtype = np.dtype([*masks, *scalars])
         self.last_facts = np.zeros(num_envs, self.facts_dtype)
-        self.last_obs: list[Any] = [None] * num_envs
+        self.last_obs: list[Any] = [None] * num_envs  # copies, as an environment may change its arrays in place
         self.action_history = np.zeros((num_envs, step_limit), np.int32)
         self.step_counts = np.zeros(num_envs, np.int64)
 
     def start_episode(self, index: int, seed: int, episode_number: int) -> None:
-        self.last_obs[index] = self.envs[index].reset(seed=hash((seed, episode_number)) % 2**31)[0]
+        obs, _ = self.envs[index].reset(seed=hash((seed, episode_number)) % 2**31)
+        self.last_obs[index] = copy.deepcopy(obs)
         self.last_facts[index] = self.step_counts[index] = 0
 
     def step_env(self, index: int, action: int) -> tuple[float, bool, int]:
         """The reward, the termination, and the step count, which is the limit if the environment truncates."""
         env, facts, obs = self.envs[index], self.last_facts[index], self.last_obs[index]
-        self.last_obs[index], reward, terminated, truncated, _ = env.step(int(env.action_space.start) + action)
+        next_obs, reward, terminated, truncated, _ = env.step(int(env.action_space.start) + action)
+        self.last_obs[index] = copy.deepcopy(next_obs)
         self.action_history[index, self.step_counts[index]] = facts["action"] = action
         self.step_counts[index] += 1
         facts["took_effect"] = self.took_effect(obs, action, self.last_obs[index])
@@ -111,6 +114,11 @@ class GymnasiumAdapter(BatchedSimulator):
 
     def render_frame(self, index: int) -> np.ndarray:
         return self.envs[index].render()
+
+    def check_state(self, arrays: dict[str, np.ndarray]) -> None:
+        action, action_count = arrays["action_history"].max(), len(self.action_names)
+        if action >= action_count:
+            raise ValueError(f"the saved state has action {action}, and this environment has {action_count} actions")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,12 +16,25 @@ from gymnasium.vector.utils import batch_space
 
 Info = dict[str, Any]
 SEED_BYTES = 16
-get_thread_pool = functools.cache(ThreadPoolExecutor)
+
+
+@functools.cache
+def get_thread_pool(thread_count: int, process_id: int) -> ThreadPoolExecutor:
+    """`process_id` is only a cache key: a forked process inherits a pool without its threads, and needs a new one."""
+    return ThreadPoolExecutor(thread_count)
 
 
 def check_choice(option: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_mask(name: str, mask: Any, num_envs: int) -> None:
+    """Raise the errors of Gymnasium's vector environments. NumPy would read an integer mask as indices."""
+    if not isinstance(mask, np.ndarray) or mask.dtype != bool:
+        raise TypeError(f"{name} must be a NumPy array of dtype bool, not {mask!r}")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape ({num_envs},), not {mask.shape}")
 
 
 class BatchedSimulator(VectorEnv):
@@ -74,13 +88,17 @@ class BatchedSimulator(VectorEnv):
     def render_frame(self, index: int) -> np.ndarray:
         raise NotImplementedError
 
+    def check_state(self, arrays: dict[str, np.ndarray]) -> None:
+        """Raise ValueError if the saved `arrays`, which have the attributes' dtypes and shapes, need other options."""
+        raise NotImplementedError
+
     def run_threaded(self, function: Callable[[np.ndarray], None], indices: np.ndarray) -> None:
         """Call `function` on disjoint slices of `indices`, one per thread."""
         if self.threads == 1 or len(indices) <= 1:
             function(indices)
         else:
             slices = np.array_split(indices, min(self.threads, len(indices)))
-            list(get_thread_pool(self.threads).map(function, slices))
+            list(get_thread_pool(self.threads, os.getpid()).map(function, slices))
 
     def start_episodes(self, indices: np.ndarray) -> None:
         for index in indices.tolist():
@@ -102,13 +120,19 @@ class BatchedSimulator(VectorEnv):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
     ) -> tuple[np.ndarray, Info]:
-        """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` selects the environments to reset."""
+        """Environment i gets `seed + i`, or `seed[i]`. `options["reset_mask"]` selects the environments to reset.
+
+        The first seed that is not None also seeds `np_random`.
+        """
         if isinstance(seed, int | np.integer):
             seed = range(int(seed), int(seed) + self.num_envs)
         seeds = [None] * self.num_envs if seed is None else list(seed)
         if len(seeds) != self.num_envs or any(not 0 <= (value or 0) < 256**SEED_BYTES for value in seeds):
             raise ValueError(f"seed must be one or {self.num_envs} integers in [0, 2**{8 * SEED_BYTES}), not {seed}")
-        indices = self.all_indices[(options or {}).get("reset_mask", slice(None))]
+        reset_mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        check_mask("reset_mask", reset_mask, self.num_envs)
+
+        indices = self.all_indices[reset_mask]
         for index in indices:
             value = seeds[index]
             if value is None and self.episode_counts[index] == 0:
@@ -116,6 +140,8 @@ class BatchedSimulator(VectorEnv):
             if value is not None:
                 self.seed_bytes[index] = list(int(value).to_bytes(SEED_BYTES, "little"))
                 self.episode_counts[index] = 0
+        super().reset(seed=next((int(value) for value in seeds if value is not None), None))
+
         self.run_threaded(self.start_episodes, indices)
         return self.get_observation()
 
@@ -133,6 +159,8 @@ class BatchedSimulator(VectorEnv):
 
     def step(self, actions: Any, truncate: Any = False) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, Info]:
         """The episodes of the mask `truncate` end after this step, as at the time limit."""
+        if not isinstance(truncate, bool | np.bool_):
+            check_mask("truncate", truncate, self.num_envs)
         rewards, terminations, truncations = self.step_without_reset(actions)
         return self.finish_step(rewards, terminations, truncations | (truncate & ~terminations))
 
@@ -158,17 +186,27 @@ class BatchedSimulator(VectorEnv):
         return {name: getattr(self, name).view(np.uint8).copy() for name in names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Raise ValueError, and change nothing, if `state` is from an environment with other options."""
+        arrays = {}
         for name in ("seed_bytes", "episode_counts", *self.state_names):
-            target, source = getattr(self, name).view(np.uint8), np.asarray(state[name])
+            if name not in state:
+                raise ValueError(f"the saved state has no {name!r}, so it is not from a {type(self).__name__}")
+            arrays[name] = np.empty_like(getattr(self, name))
+            target, source = arrays[name].view(np.uint8), np.asarray(state[name])
             if source.shape != target.shape:
                 raise ValueError(f"the saved {name} has shape {source.shape}, and this environment's {target.shape}")
             target[...] = source
+        self.check_state(arrays)
+
+        for name, array in arrays.items():
+            getattr(self, name).view(np.uint8)[...] = array.view(np.uint8)
 
 
 def get_make_step_limit() -> int | None:
     """The `max_episode_steps` of the `gym.make` call that is constructing the caller, if any.
 
     `gym.make` only wraps the environment in `TimeLimit`, which cannot extend a limit that depends on an option.
+    It passes the value neither to the constructor nor in the unwrapped environment's `spec`, where it is always None.
     """
     frame: Any = inspect.currentframe()
     caller = frame.f_back.f_back

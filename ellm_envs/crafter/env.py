@@ -61,7 +61,7 @@ FACTS = np.dtype(  # masks are bytes, as numba has no nested arrays of bool
         ("feasible", "u1", (len(PHRASES),)),
         *[(name, "?") for name in ("aimed", "has_rule", "took_effect")],
         ("achievements", "i4", (len(ACHIEVEMENTS),)),
-        *[(name, "i8") for name in ("action_name", "step")],
+        *[(name, "i8") for name in ("action_name", "step", "health_change")],
         ("daylight", "f8"),
     ],
     align=True,
@@ -164,21 +164,27 @@ class CrafterVectorEnv(BatchedSimulator):
         self.action_table, self.phrase_actions = build_action_table(actions), build_phrase_actions(actions)
         self.games = np.zeros(num_envs, GAME)
         self.games["paper_rules"] = rules == "paper"
+        self.health_changes = np.zeros(num_envs, np.int64)  # in the last step; not part of the saved state
 
     def start_episode(self, index: int, seed: int, episode_number: int) -> None:
         """The series of worlds is that of `crafter.Env(seed=seed)`."""
         self.games["seed_hash"][index], self.games["episode"][index] = hash(seed), episode_number
         world_seed = hash((seed, episode_number)) % (2**31 - 1)
         generate_world(self.games, index, world_seed, np.empty(1, NOISE), *build_noise_tables())
+        self.health_changes[index] = 0
 
     def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rewards = np.empty(self.num_envs)
+        health = self.games["inventory"][:, HEALTH]  # a view, which the step updates
+        previous_health = health.copy()
         resolve_actions(self.games, actions, self.action_table)
         self.run_threaded(lambda indices: step_games(self.games, indices, actions, rewards), self.all_indices)
-        return rewards, self.games["inventory"][:, HEALTH] == 0, self.games["step"]
+        self.health_changes[:] = health - previous_health
+        return rewards, health == 0, self.games["step"]
 
     def observe(self, indices: np.ndarray, obs: np.ndarray, facts: np.ndarray) -> None:
         observe_games(self.games, indices, facts)
+        facts["health_change"][indices] = self.health_changes[indices]
         if self.is_pixels:
             render_games(self.games, indices, obs)
         else:
@@ -193,6 +199,7 @@ class CrafterVectorEnv(BatchedSimulator):
             "feelings": counts[:, :STAT_COUNT] < MAX_COUNT,
             "counts": counts[:, STAT_COUNT:],
             "daylight": facts["daylight"],
+            "health_change": facts["health_change"],
             "step": facts["step"],
             "state_key": facts["symbolic_obs"][:, :-1],
             "action": {
@@ -209,12 +216,22 @@ class CrafterVectorEnv(BatchedSimulator):
         render_games(self.games[index : index + 1], np.arange(1), frames)
         return frames[0]
 
+    def check_state(self, arrays: dict[str, np.ndarray]) -> None:
+        if (arrays["games"]["paper_rules"] != self.games["paper_rules"]).any():
+            rules = "paper" if self.games["paper_rules"][0] else "stock"
+            raise ValueError(f"the saved state has other rules than this environment's rules={rules!r}")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.health_changes[:] = 0
+
     def scatter(self) -> tuple[np.ndarray, Info]:
         """Jump to a random situation in each world, as a source of varied frames."""
         if not self.episode_counts.all():
             raise gym.error.ResetNeeded("call reset() before scatter()")
         scatter_games(self.games)
         self.games["action_name"], self.games["aimed"], self.games["took_effect"] = 0, False, False
+        self.health_changes[:] = 0
         return self.get_observation()
 
     def get_plants(self, index: int) -> set[tuple[int, int]]:

@@ -21,6 +21,7 @@ from ellm_envs.housekeep.physics import (
     ROBOT,
     SYMBOLIC_SIZE,
     TILT,
+    TURN,
     VIEW_SIDE,
     cast_rays,
     get_view_angles,
@@ -149,17 +150,23 @@ class HousekeepVectorEnv(BatchedSimulator):
             rewards[index] = self.pick_up(index) if robots["held"][index] == NONE else self.release(index)
         return rewards, (robots["success_rate"] == 1) & self.end_on_success, robots["step"]
 
-    def is_correctly_placed(self, index: int, box: int) -> bool:
-        home, support = self.robots["home"][index], self.supports[index, box]
+    def is_correct_support(self, home: int, box: int, support: int) -> bool:
         codes = self.hit_codes[home]
         return support != NONE and self.correct[home, codes[box] - self.first_object_code, codes[support] - len(SHELL)]
+
+    def is_correctly_placed(self, index: int, box: int) -> bool:
+        return self.is_correct_support(self.robots["home"][index], box, self.supports[index, box])
+
+    def compute_success_rate(self, robot: np.void, supports: np.ndarray) -> float:
+        object_boxes = range(robot["furniture_count"], robot["box_count"])
+        correct_count = sum(self.is_correct_support(robot["home"], box, supports[box]) for box in object_boxes)
+        return correct_count / len(object_boxes)
 
     def set_support(self, index: int, box: int, support: int) -> None:
         robot = self.robots[index]
         self.supports[index, box] = support
         robot["moved_object"], robot["moved_to"] = box, support
-        object_boxes = range(robot["furniture_count"], robot["box_count"])
-        robot["success_rate"] = sum(self.is_correctly_placed(index, each) for each in object_boxes) / len(object_boxes)
+        robot["success_rate"] = self.compute_success_rate(robot, self.supports[index])
 
     def pick_up(self, index: int) -> float:
         robot = self.robots[index]
@@ -230,6 +237,34 @@ class HousekeepVectorEnv(BatchedSimulator):
                 "correct": self.correct[facts["home"]],
             },
         }
+
+    def check_state(self, arrays: dict[str, np.ndarray]) -> None:
+        for index in arrays["episode_counts"].nonzero()[0]:
+            if not self.is_reachable_state(*(arrays[name][index] for name in self.state_names)):
+                raise ValueError(f"the saved state of environment {index} is from another scene or episode")
+
+    def is_reachable_state(
+        self, robot: np.void, boxes: np.ndarray, supports: np.ndarray, was_picked: np.ndarray
+    ) -> bool:
+        """Whether one environment's state agrees with its episode in everything that actions cannot change."""
+        home_index = int(robot["home"])
+        if home_index not in self.home_indices:
+            return False
+
+        home = self.homes[home_index]
+        if robot["furniture_count"] != len(home.places) or robot["box_count"] != len(home.places) + len(home.objects):
+            return False
+
+        start_x, start_z, start_yaw = home.start
+        is_unmoved = ~was_picked  # the furniture too
+        success_rate = self.compute_success_rate(robot, supports) if was_picked.any() else 0
+        return (
+            np.allclose(boxes[is_unmoved], self.initial_boxes[home_index, is_unmoved])
+            and np.array_equal(supports[is_unmoved], self.initial_supports[home_index, is_unmoved])
+            and robot["success_rate"] == success_rate
+            and np.allclose(math.remainder(robot["yaw"] - start_yaw, TURN), 0)
+            and (robot["step"] > 0 or np.allclose([robot["x"], robot["z"]], [start_x, start_z]))
+        )
 
     def draw_view(self, index: int, size: int) -> np.ndarray:
         robot = self.robots[index]
