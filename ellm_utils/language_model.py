@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ellm_utils.cli import fail, require
 Messages = list[dict[str, str]]
 ALL_THREADS = torch.get_num_threads()  # before a script limits the learner's
 CONCURRENT_REQUESTS = 8
+POLL_SECONDS = 0.2
 
 
 def remove_reasoning(reply: str) -> str:
@@ -27,8 +29,6 @@ def remove_reasoning(reply: str) -> str:
 
 class LanguageModel:
     """The model is loaded, and its libraries are imported, only when an answer is missing from the cache."""
-
-    state_names = ("query_count",)
 
     def __init__(
         self,
@@ -45,6 +45,12 @@ class LanguageModel:
         self.cache = AnswerCache(cache_dir)
         self.query_count = 0
         self.hit_count = 0
+
+    def state_dict(self) -> dict:
+        return {"query_count": self.query_count}
+
+    def load_state_dict(self, state: dict) -> None:
+        self.query_count = state["query_count"]
 
     @functools.cached_property
     def version(self) -> Any:
@@ -79,16 +85,27 @@ class LanguageModel:
     def get_key(self, question: list) -> list:
         return [self.name, self.version, [self.base_url, *question]]
 
+    def get_cached_answer(self, question: list) -> Any:
+        """The cached answer, or None. A reply without text is unusable, and is evicted so that it can be replaced."""
+        key = self.get_key(question)
+        answer = self.cache.get(key)
+        if isinstance(answer, str) and not remove_reasoning(answer):
+            self.cache.delete(key)
+            return None
+        return answer
+
     def answer(self, questions: Sequence[list], ask: Callable[[list], Iterable], budget: float = math.inf) -> list[Any]:
         """Cached answers, after passing the missing questions to `ask`. Each answer is stored as it arrives."""
-        missing = [question for question in questions if self.cache.get(self.get_key(question)) is None]
+        missing = [question for question in questions if self.get_cached_answer(question) is None]
         self.hit_count += len(questions) - len(missing)
         affordable = missing[: int(min(max(budget - self.query_count, 0), len(missing)))]
         threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
         try:
             torch.set_num_threads(ALL_THREADS)
             torch.set_float32_matmul_precision("highest")
-            for question, answer in zip(affordable, ask(affordable) if affordable else [], strict=True):
+            answers = ask(affordable) if affordable else []
+            progress = tqdm(affordable, "asking the model", delay=5, leave=False)
+            for question, answer in zip(progress, answers, strict=True):
                 self.cache.put(self.get_key(question), answer)
                 self.query_count += 1
         finally:
@@ -96,17 +113,20 @@ class LanguageModel:
             torch.set_float32_matmul_precision(precision)
         if len(affordable) < len(missing):
             raise ConnectionError(f"the budget of {budget} queries is spent; raise --llm-budget")
-        return [self.cache.get(self.get_key(question)) for question in questions]
+        return list(map(self.get_cached_answer, questions))
 
     def ask_each(self, ask: Callable[..., Any], questions: list) -> Iterator[Any]:
         """Ask a server several questions at a time, or a local model one by one."""
         self.backend  # noqa: B018 (created once, before any thread needs it)
-        show_progress = functools.partial(tqdm, desc="asking the model", total=len(questions), delay=5, leave=False)
         if self.base_url:
-            with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-                yield from show_progress(pool.map(lambda question: ask(*question), questions))
+            # Unlike ThreadPoolExecutor, this pool has daemon threads, so an interrupt never waits for a request.
+            with ThreadPool(CONCURRENT_REQUESTS) as pool:
+                for result in [pool.apply_async(ask, question) for question in questions]:
+                    while not result.ready():
+                        result.wait(POLL_SECONDS)  # on Windows, Ctrl-C does not interrupt a wait
+                    yield result.get()
         else:
-            yield from show_progress(ask(*question) for question in questions)
+            yield from itertools.starmap(ask, questions)
 
     def score_continuations(self, prompt: str, continuations: Sequence[str]) -> list[float]:
         """The log-probability of each continuation, as in a plain forward pass over `prompt + continuation`."""
@@ -149,14 +169,12 @@ class LanguageModel:
 
         def ask(messages: Messages, *_: Any) -> str:
             reply, finish_reason = self.backend.chat(messages, max_tokens)
-            text = remove_reasoning(reply)
+            is_filtered = finish_reason == "content_filter"
+            text = remove_reasoning(reply.rpartition("\n")[0] if is_filtered else reply)  # drop the filtered line
             if not text:
                 raise ConnectionError(f"{self.name} gave no answer: {reply[:100]!r}, finish_reason {finish_reason!r}")
             return text.rsplit("\n", 1)[0] if finish_reason == "length" else text  # drop an unfinished line
 
         questions = [[messages, max_tokens] for messages in conversations]
-        for key in map(self.get_key, questions):
-            if not remove_reasoning(self.cache.get(key) or ""):  # a cache of format 1 may hold empty replies
-                self.cache.delete(key)
         replies = self.answer(questions, functools.partial(self.ask_each, ask), self.chat_budget)
         return [remove_reasoning(reply) for reply in replies]

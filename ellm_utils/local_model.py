@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -41,8 +42,8 @@ def compute_in_float32(model: torch.nn.Module) -> None:
 def is_packable(config: Any) -> bool:
     """Whether a token tree in one sequence gives the same logits as its branches one by one."""
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    has_window = bool(getattr(config, "sliding_window", None))
-    return config.model_type in PACKABLE_MODEL_TYPES and not has_window and rope_type in ("default", "llama3")
+    window = getattr(config, "sliding_window", None)
+    return config.model_type in PACKABLE_MODEL_TYPES and not window and rope_type in ("default", "llama3")
 
 
 class LocalModel:
@@ -61,17 +62,21 @@ class LocalModel:
             require_memory(parameter_count * dtype.itemsize + output_bytes + ACTIVATION_BYTES, f"--llm {name}", device)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
             with torch.random.fork_rng([]):
-                loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                model, loading_info = transformers.AutoModelForCausalLM.from_pretrained(
                     name, dtype=dtype, output_loading_info=True, **options
                 )
-            self.model: Any = loaded[0]
-            if missing_keys := loaded[1]["missing_keys"]:
+            if missing_keys := loading_info["missing_keys"]:
                 raise ValueError(f"its files lack the weights {min(missing_keys)}")
         except Exception as error:  # each file format has error classes of its own
             fail(f"cannot load --llm {name}", error)
-        self.model.requires_grad_(False).to(device)
-        compute_in_float32(self.model)
+        self.model = model.requires_grad_(False).to(device)
+        compute_in_float32(model)
         self.is_packable = is_packable(config)
+        # `generate` fills every unset option from this config, so penalties and beams in it would change the reply.
+        stored = model.generation_config
+        model.generation_config = transformers.GenerationConfig(
+            eos_token_id=stored.eos_token_id, pad_token_id=stored.pad_token_id
+        )
 
     def encode(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text))
@@ -125,14 +130,15 @@ class LocalModel:
 
     def score_continuations(self, questions: Sequence[tuple[str, Sequence[str]]]) -> list[list[float]]:
         """For each prompt and continuation, the log-probability of the whole text's tokens beyond the prompt's."""
-        targets: dict[Tokens, set[int]] = {}
+        targets: dict[Tokens, set[int]] = defaultdict(set)
 
         def list_steps(prompt: str, continuation: str) -> list[tuple[Tokens, int]]:
             tokens = self.encode(prompt + continuation)
             start = max(count_shared_tokens(tokens, self.encode(prompt)), 1)
-            for index in range(start, len(tokens)):
-                targets.setdefault(tokens[:index], set()).add(tokens[index])
-            return [(tokens[:index], tokens[index]) for index in range(start, len(tokens))]
+            steps = [(tokens[:index], tokens[index]) for index in range(start, len(tokens))]
+            for context, token in steps:
+                targets[context].add(token)
+            return steps
 
         steps = [[list_steps(prompt, text) for text in continuations] for prompt, continuations in questions]
         scores = self.read_next_tokens(set(targets), lambda context, row: {t: row[t].item() for t in targets[context]})
@@ -182,7 +188,7 @@ class LocalModel:
         # Upcasting costs several times as much as one token's products, so the copies are kept if they fit easily.
         has_room = self.device == "cpu" and 4 * self.model.num_parameters() < get_available_memory() / 2
         with parametrize.cached() if has_room else contextlib.nullcontext():
-            output = self.model.generate(**encoding, max_new_tokens=max_tokens, do_sample=False, use_cache=True)
+            output = self.model.generate(**encoding, max_new_tokens=max_tokens)
         reply = output[0, encoding["input_ids"].shape[1] :]
         return self.tokenizer.decode(reply, skip_special_tokens=True), "length" if len(reply) == max_tokens else "stop"
 
