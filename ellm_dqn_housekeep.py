@@ -1,93 +1,118 @@
 """ELLM on Housekeep: pretrain a DQN robot to tidy a home as a language model would (Du et al., ICML 2023).
 
+    python ellm_dqn_housekeep.py --seed 1
+    python ellm_dqn_housekeep.py --seed 1 --scene Benevolence_1_int --episode 15 --capture-video
+    python ellm_dqn_housekeep.py --seed 1 --scene Benevolence_1_int --episodes 50 --goals oracle
+
 The model is asked where each object belongs. The goals are to pick up what it finds misplaced, and to place it there.
 The robot is rewarded when the caption of what it just did matches a goal, once for each object. It never sees where
 things really belong; that only measures it.
 
-    python ellm_dqn_housekeep.py --seed 1
-    python ellm_dqn_housekeep.py --seed 1 --scene Benevolence_1_int --episode 15 --capture-video
-    python ellm_dqn_housekeep.py --seed 1 --scene Benevolence_1_int --episodes 50 --goals oracle
+Start with the loop in `main`. The network, replay and update are those of ellm_dqn_crafter.py. Whatever we add to
+the paper's method has a docstring that starts with "Addition", and can be skipped.
 """
 
 import copy
-import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor, nn
+from torch.optim import Adam
 
 from ellm_envs.audit import HousekeepAudit
-from ellm_envs.frames import TILE, flatten_observations
+from ellm_envs.frames import TILE, TILE_PIXELS
 from ellm_envs.housekeep.env import MAX_CODES, HousekeepVectorEnv
 from ellm_envs.housekeep.home import SHELL, split_place
-from ellm_envs.housekeep.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
-from ellm_envs.housekeep.physics import GRAB, REACH, STRIDE, TILT, TURN, VIEW_SIZE
-from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors
+from ellm_envs.housekeep.memory import EpisodeMemory
+from ellm_envs.housekeep.odometry import (
+    GRID_SIDE,
+    POSE_SIZE,
+    TARGET_SIZE,
+    encode_pose,
+    encode_target,
+    estimate_steps,
+    locate_cells,
+)
+from ellm_envs.housekeep.physics import GRAB, VIEW_SIZE
+from ellm_utils.acceleration import embed_and_pool, to_tensors
+from ellm_utils.buffers import RingBuffer
 from ellm_utils.cache import SentenceEncoder
-from ellm_utils.cli import exit_on_error, require, require_memory
-from ellm_utils.evaluation import Decision, Policy, evaluate_policy, get_world_seeds
-from ellm_utils.goals_file import Scores, load_scores
+from ellm_utils.cli import exit_on_error, require, require_defaults
+from ellm_utils.evaluation import Decision, Envs, Info
+from ellm_utils.flags import (
+    Fraction,
+    InputFile,
+    NameOrPath,
+    NonNegativeInt,
+    Operational,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    RunArgs,
+)
+from ellm_utils.goals_file import Scores
 from ellm_utils.language_model import LanguageModel
-from ellm_utils.ranges import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveFraction, PositiveInt
 from ellm_utils.run import Run, parse_args
+from ellm_utils.state import EpisodeState, Stateful, cache_method, restore_agent
+from ellm_utils.text_features import TEXT_SIZE, TextProjection
 
-SCRIPT = "ellm_dqn_housekeep"
-Info = dict[str, Any]
 
-
-@dataclasses.dataclass
-class Args:
+@dataclass
+class Args(RunArgs):
     """Pretrain a Housekeep robot on goals from a language model, without the true reward."""
 
-    # ELLM, as in the paper
-    goals: Literal["llm", "oracle", "novelty"] = "llm"  # who says where things belong; with novelty, every move pays
+    # ELLM
+    goals: Literal["llm", "oracle", "novelty"] = "llm"  # who says where things belong; with novelty, anything is a goal
     llm: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # a model's name or directory, or its name on the server
-    min_score: Fraction = 0.75  # an object belongs on a receptacle whose score is at least this; the best has 1
-    encoder: str = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder's name or directory
-    threshold: Fraction = 0.999  # a transition's caption matches a goal when their cosine is at least this
-    once_per_episode: bool = True  # pay only an object's first pick, and drop its goals once it is placed as suggested
-    miss_cost: Fraction = 0.1  # cost of a pick or placement that was no goal, against 1 for a goal
-    idle_cost: Fraction = 0.08  # cost of any other grab or release that earns nothing
+    llm_base_url: Operational[str | None] = None  # ask this OpenAI-compatible server, with the key in OPENAI_API_KEY
+    goals_file: InputFile = None  # read the model's answers from this goals.json, and load no language model
+    encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
+    min_score: Fraction = 0.75  # an object belongs in a place whose score is at least this; its best place has 1
+    threshold: Fraction = 0.999  # a transition's caption matches a goal from this cosine on
+    once_per_episode: bool = True  # reward only an object's first pick, and drop its goals once it is placed
+    miss_cost: Fraction = 0.1  # the cost of a pick or placement that was no goal, against 1 for a goal
+    idle_cost: Fraction = 0.08  # the cost of any other grab or release that earns nothing
     goal_input: bool = True  # show the policy the goals' embedding
     caption_input: bool = True  # show the policy the caption's embedding
 
-    # Additions to the paper's inputs and exploration; 0 switches each off, unless stated
+    # Additions to the paper's inputs and reward; 0 switches one off
     goal_marks: bool = True  # with --goal-input, also mark what the goals name in the symbolic view
     pose_input: bool = True  # show the policy the robot's position and heading
     memory: bool = True  # remember where things were seen and where the robot has been, and show the policy both
-    progress_reward: Fraction = 0.02  # for each step by which the straight line to a goal's thing gets shorter
-    visit_reward: Fraction = 0.3  # for a floor cell that is new in the episode, over the root of its visits in all
+    progress_reward: Fraction = 0.02  # for each step by which the straight line to a goal's target gets shorter
+    visit_reward: Fraction = 0.3  # for a floor cell that is new in the episode, divided by the root of its visits
     sight_reward: Fraction = 0.03  # for each thing that is seen for the first time in the episode
     stall_steps: NonNegativeInt = 250  # a training episode is truncated after this many steps without a goal's reward
-    aim_e: Fraction = 0.5  # probability of a grab or release while facing a thing that a goal names
-    roam_e: Fraction = 0.06  # probability of starting to repeat a random move
-    action_gap: Fraction = 0.5  # advantage learning: the share of an action's regret that is taken off its target
+
+    # Additions to the paper's exploration and learner
+    aim_e: Fraction = 0.5  # the probability of a grab or release while facing a thing that a goal names
+    roam_e: Fraction = 0.06  # the probability of starting to repeat a random move
     rare_share: Fraction = 0.1  # the share of a batch that is drawn from the steps before the highest rewards
-    fade_to: Fraction = 0.2  # the learning rate and the exploration rates decay to this share (1: off)
-    fade_steps: PositiveInt = 2_000_000  # steps over which they decay
+    action_gap: Fraction = 0.5  # advantage learning: the share of an action's regret that is taken off its target
+    fade_to: Fraction = 0.2  # the learning rate and the exploration rates decay linearly to this share (1: off)
+    fade_steps: PositiveInt = 2_000_000  # the steps over which they decay
 
     # Environment
-    scene: str | None = None  # a Housekeep scene, or a home's .toml file (default: the built-in model-labelled home)
+    scene: NameOrPath[str | None] = None  # a Housekeep scene, or a home's .toml file (default: the built-in home)
     episode: NonNegativeInt = 0  # an index into the scene's list; as in the paper, it is trained and evaluated on
     episodes: PositiveInt = 1  # above 1: take this many from --episode on, and hold out the last fifth for evaluation
-    data_dir: str | None = None  # a directory with Housekeep's files at their upstream paths (default: download them)
+    data_dir: Operational[str | None] = None  # a directory with Housekeep's files (default: download them)
     obs: Literal["symbolic", "pixels"] = "symbolic"  # a 9x9 view of codes and depths, or a 64x64 frame
-    num_envs: PositiveInt = 256  # environments that are stepped together
 
     # DQN
     total_timesteps: PositiveInt = 3_000_000  # environment steps, rounded up to a multiple of --num-envs
-    hidden_size: PositiveInt = 256  # width of the network
+    hidden_size: PositiveInt = 256  # the width of the network
     fovea: PositiveInt = 2  # cells within this distance are read one by one, and the rest are pooled
     learning_rate: PositiveFloat = 7e-4  # Adam's step size
-    gamma: Fraction = 0.98  # discount factor
-    n_step: PositiveInt = 5  # rewards summed before bootstrapping
+    gamma: Fraction = 0.98  # the discount factor
+    n_step: PositiveInt = 5  # rewards that are summed before bootstrapping
     double_q: bool = False  # the online network selects the next action, as in the paper; it costs a forward pass
-    buffer_size: PositiveInt = 1_000_000  # steps kept in the replay buffer
+    buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
     batch_size: PositiveInt = 256  # transitions in one update
     train_frequency: PositiveInt = 256  # steps between updates
     target_network_frequency: PositiveInt = 256  # steps between updates of the target network, which is evaluated
@@ -95,100 +120,82 @@ class Args:
     learning_starts: NonNegativeInt = 5000  # steps before the first update
     start_e: Fraction = 1.0  # epsilon at first
     end_e: Fraction = 0.05  # epsilon after --exploration-steps
-    exploration_steps: PositiveInt = 200_000  # steps over which epsilon decays
-
-    # The run
-    seed: NonNegativeInt = 1  # seed of the worlds, the network and exploration
-    exp_name: str | None = None  # names the run directory and the report's row
-    run_dir: str | None = None  # directory for this run's files (default: a new one under runs/)
-    resume: bool = False  # continue the run in --run-dir, or else the latest one under runs/ with these settings
-    device: str = "cpu"  # cpu, cuda or cuda:N
-    threads: PositiveInt = 1  # CPU threads of the learner and the simulator
-    eval_episodes: PositiveInt = 100  # episodes of the final evaluation
-    eval_e: Fraction = 0.01  # epsilon in evaluation (the paper: 0.001)
-    capture_video: bool = False  # record an evaluation episode as video.mp4
-    checkpoint_seconds: NonNegativeFloat = 120  # time between checkpoints
-    track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "ellm"  # the project for --track
-    wandb_entity: str | None = None  # the team for --track
-    cache_dir: str = "~/.cache/ellm"  # where the models' answers are kept between runs
-    goals_file: str | None = None  # read the scores from this goals.json, and load no language model
-    llm_base_url: str | None = None  # ask this OpenAI-compatible server; the key is read from OPENAI_API_KEY
+    exploration_steps: PositiveInt = 200_000  # the steps over which epsilon decays
 
 
 def check_args(args: Args) -> None:
-    has_model_flags = args.goals_file or args.llm_base_url
-    require(args.goals == "llm" or not has_model_flags, f"--goals {args.goals} takes no --goals-file or --llm-base-url")
+    """Refuse flags that would have no effect, but would be recorded as if they had one."""
+    if args.goals != "llm":
+        require_defaults(args, "goals_file", "needs --goals llm")
+    if args.goals != "llm" or args.goals_file:
+        require_defaults(args, "llm llm_base_url", "has no effect with --goals or --goals-file, which ask no model")
 
 
 @exit_on_error(ValueError)
-def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Any:
+def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
     """Only evaluation ends when the home is tidy: in training, that would pass the labels to the learner."""
-    home = args.scene, args.episode, args.data_dir, args.obs, args.episodes
-    options: dict[str, Any] = dict(held_out=evaluation, end_on_success=evaluation, threads=args.threads)
-    return HousekeepVectorEnv(num_envs, *home, render_mode="rgb_array", **options)
+    return HousekeepVectorEnv(
+        num_envs,
+        args.scene,
+        args.episode,
+        args.data_dir,
+        args.obs,
+        args.episodes,
+        held_out=evaluation,
+        render_mode="rgb_array",
+        threads=args.threads,
+        end_on_success=evaluation,
+    )
 
 
 # Captioning: the simulator reports facts, and these functions turn them into words.
 
-Caption = tuple[str, ...]
-TEMPLATES = dict(visible="You see {}.", target="You face {}.", carried="You have {}.")
-TEXT_SIZE = 48  # numbers in the policy's view of a text
+Caption = tuple[str, ...]  # one sentence for each fact that holds
+
+TEMPLATES = dict(
+    visible="You see {}.",
+    target="You face {}.",
+    carried="You have {}.",
+    feelings="You feel {}.",
+)
 
 
-def get_facts(info: Info, subjects: dict[str, Sequence[str]]) -> dict[str, np.ndarray]:
-    """Each sentence that a caption can hold, with a mask of the environments in which it is true."""
-    facts: dict[str, np.ndarray] = {}
+def get_facts(info: Info, subjects: dict) -> dict:
+    """Each sentence that a caption can hold, with a mask of the environments in which it is true.
+
+    `info[kind]` has a row for each environment, and `subjects[kind]` names its columns.
+    """
+    facts = {}
     for kind, names in subjects.items():
-        facts.update(zip(map(TEMPLATES[kind].format, names), info[kind].T, strict=True))
+        for name, mask in zip(names, info[kind].T):
+            facts[TEMPLATES[kind].format(name)] = mask
     return facts
 
 
-def caption_states(info: Info, subjects: dict[str, Sequence[str]]) -> list[Caption]:
+def caption_states(info: Info, subjects: dict) -> list[Caption]:
+    """The true sentences of each environment, such as ("You see tree.", "You have wood.")."""
     facts = get_facts(info, subjects)
-    return [tuple(itertools.compress(facts, mask)) for mask in np.array(list(facts.values()), bool).T.tolist()]
+    masks = np.transpose([*facts.values()]).tolist()  # (num_envs, facts)
+    return [tuple(itertools.compress(facts, mask)) for mask in masks]
 
 
-def list_phrases(envs: Any) -> np.ndarray:
-    """Every caption that a transition can get. Shape (objects, 1 + places): the pick, then each placement."""
-    rows = [[f"pick up {name}", *(f"place {name} on {place}" for place in envs.places)] for name in envs.objects]
+@functools.cache
+def list_phrases(objects: tuple, places: tuple) -> ndarray:
+    """Everything that the robot can do. Shape (objects, 1 + places): an object's pick, then each of its placements."""
+    rows = [[f"pick up {name}"] + [f"place {name} on {place}" for place in places] for name in objects]
     return np.array(rows, object)
 
 
-def caption_transitions(info: Info, phrases: np.ndarray) -> np.ndarray:
-    """What the robot just did, or "" after a move and after a grab or release that failed."""
+def caption_transitions(info: Info, envs: Envs) -> list:
+    """What each robot just did, as any text. None after a move, and after a grab or release that failed."""
     action = info["action"]
-    return np.where(action["took_effect"], phrases[action["object"], 1 + action["place"]], "")
-
-
-def fit_projection(embeddings: Tensor) -> Tensor:
-    """The principal directions, half whitened: similar texts stay similar, and their differences are easy to read."""
-    variances, directions = torch.linalg.eigh(embeddings.T @ embeddings)
-    projection = (directions / variances.clamp(min=0.01) ** 0.25)[:, -TEXT_SIZE:]
-    return projection / (embeddings @ projection).norm(dim=1).mean()
-
-
-class TextEncoder:
-    """The frozen sentence encoder and a projection. Any text works; a text outside `vocabulary` is embedded on use."""
-
-    state_names = ("projection",)
-
-    def __init__(self, args: Args, vocabulary: Sequence[str], state: dict[str, Tensor] | None) -> None:
-        self.encoder = SentenceEncoder(args.encoder, args.cache_dir)
-        self.indices = {text: index for index, text in enumerate(vocabulary)}
-        self.embeddings = self.encoder.embed(vocabulary)  # (len(vocabulary), embedding size)
-        self.projection = (state["projection"] if state else fit_projection(Tensor(self.embeddings))).numpy().copy()
-        self.features = self.embeddings @ self.projection  # (len(vocabulary), TEXT_SIZE)
-
-    @functools.lru_cache(2**12)
-    def embed(self, text: str) -> np.ndarray:
-        return self.embeddings[self.indices[text]] if text in self.indices else self.encoder.embed([text])[0]
-
-    def encode_sums(self, captions: list[Caption]) -> np.ndarray:
-        return sum_vectors(captions, lambda text: self.embed(text) @ self.projection, TEXT_SIZE)
+    phrases = list_phrases(envs.objects, envs.places)
+    texts = phrases[action["object"], 1 + action["place"]]  # a pick has place -1
+    return [text if took_effect else None for text, took_effect in zip(texts, action["took_effect"])]
 
 
 # Prompting. The examples' objects and places are from outside Housekeep, so that they give away no answer.
+
 ROOM_PROMPT = """Where things are kept in a tidy home.
 
 violin: music room
@@ -213,484 +220,574 @@ curtain: decoration
 YES_NO_QUESTION = '{}\n\nIs "{}" a sensible way to complete the last line? Answer yes or no.'  # for servers
 
 
-def score_goals(llm: LanguageModel, objects: Sequence[str], places: Sequence[str]) -> Scores:
-    """Ask for each object's room, then its furniture, and which furniture is for storage. The best place scores 1."""
-    rooms, kinds = zip(*map(split_place, places), strict=True)
-    room_names, kind_names = sorted(set(rooms) - {""}), sorted(set(kinds))
-    ask = functools.partial(llm.compute_likelihoods, question=YES_NO_QUESTION)
-    with llm.exclusive():
-        room_scores = ask([f"{ROOM_PROMPT}{name}:" for name in objects], room_names)  # (objects, rooms)
-        kind_scores = ask([f"{FURNITURE_PROMPT}{name}:" for name in objects], kind_names)  # (objects, kinds)
-        storage_scores = ask([f"{PURPOSE_PROMPT}{kind}:" for kind in kind_names], ["storage"])[:, 0]  # (kinds,)
-    room_factors = np.column_stack([room_scores, room_scores.min(axis=1, initial=1)])  # the last is for "no room"
-    kind_factors = kind_scores**0.25 * storage_scores.clip(min=0.3) ** 4  # the floor lets a pan go on the stove
-    room_indices = [room_names.index(room) if room else -1 for room in rooms]
-    kind_indices = [kind_names.index(kind) for kind in kinds]
-    table = room_factors[:, room_indices] * kind_factors[:, kind_indices]  # (objects, places)
-    table /= table.max(axis=1, keepdims=True).clip(min=1e-30)
-    rows = [{places[i]: float(f"{row[i]:.2g}") for i in np.argsort(-row, kind="stable")} for row in table]
-    return dict(zip(objects, rows, strict=True))
+def ask_each(llm: LanguageModel, prompt: str, subjects: list, answers: list) -> Scores:
+    """For each subject, the likelihood of each answer on a further line of `prompt`, as in "mug: kitchen"."""
+    prompts = [f"{prompt}{subject}:" for subject in subjects]
+    return dict(zip(subjects, llm.compute_likelihoods(prompts, answers, YES_NO_QUESTION)))
 
 
-def get_accepted_receptacles(args: Args, envs: Any, scores: Scores) -> np.ndarray | None:
-    """Where the model says that each object belongs, shape (objects, places). None for the other goal sources."""
-    if args.goals != "llm":
-        return None
+def score_goals(llm: LanguageModel, objects: list, places: list) -> Scores:
+    """Addition, factored scoring: how well each place suits each object, relative to the object's best place.
+
+    A place is a room and a kind of furniture. The model is asked for the object's room, for its furniture, and
+    which furniture is for storage. The exponents that combine the three were tuned against Housekeep's labels.
+    """
+    rooms, kinds = zip(*map(split_place, places))
+    kind_names = sorted(set(kinds))
+    room_scores = ask_each(llm, ROOM_PROMPT, objects, sorted(set(rooms) - {""}))
+    kind_scores = ask_each(llm, FURNITURE_PROMPT, objects, kind_names)
+    purposes = ask_each(llm, PURPOSE_PROMPT, kind_names, ["storage"])
+
+    scores = {}
+    for name in objects:
+        lowest_room_score = min(room_scores[name].values(), default=1)  # for a place without a known room
+        products = {}
+        for place, room, kind in zip(places, rooms, kinds):
+            room_factor = room_scores[name].get(room, lowest_room_score)
+            kind_factor = kind_scores[name][kind] ** 0.25
+            storage_factor = max(purposes[kind]["storage"], 0.3) ** 4  # the minimum lets a pan go on the stove
+            products[place] = room_factor * kind_factor * storage_factor
+        ranking = sorted(places, key=lambda place: -products[place])  # noqa: B023
+        best_product = max(products[ranking[0]], 1e-30)
+        scores[name] = {place: float(f"{products[place] / best_product:.2g}") for place in ranking}
+    return scores
+
+
+def ask_model(agent: "Agent") -> Scores:
+    return score_goals(agent.llm, agent.envs.objects, agent.envs.places)
+
+
+def get_accepted_places(args: Args, envs: Envs, scores: Scores) -> ndarray:
+    """Where the model says that each object belongs. Shape (objects, places)."""
     source = args.goals_file or args.llm
-    for name in envs.objects:
+    accepted = np.zeros((len(envs.objects), len(envs.places)), bool)
+    for row, name in zip(accepted, envs.objects):
         require(name in scores, f"{source} has no entry for {name}")
-        for place in scores[name]:
+        for place, score in scores[name].items():
             require(place in envs.places, f"{source} names {place!r}; the places here are {', '.join(envs.places)}")
-    table = np.array([[scores[name].get(place, -1) for place in envs.places] for name in envs.objects])
-    require(table.max() >= args.min_score, f"{source} gives no usable goal: no place reaches --min-score")
-    return table >= args.min_score
+            row[envs.places.index(place)] = score >= args.min_score
+    require(accepted.any(), f"{source} gives no usable goal: no place reaches --min-score")
+    return accepted
 
 
-# Goals and reward
+# Goals
+
+
 class Goals(NamedTuple):
-    texts: list[tuple[str, ...]]  # for each environment
-    targets: np.ndarray  # the things that they name: (num_envs, places + objects)
+    texts: list  # for each environment, a tuple such as ("pick up mug", "pick up hat")
+    targets: ndarray  # a mask of the things that those name: (num_envs, places + objects)
 
 
-class GoalReward:
-    """ELLM's goals, and its reward: the highest cosine between a transition's caption and the goals."""
+def list_goals(agent: "Agent", info: Info, accepted: ndarray, is_finished: ndarray) -> Goals:
+    """Empty-handed: pick up any unfinished object that was seen. Otherwise: put it in any accepted place seen so far.
 
-    state_names = ("seen_places", "lies_on", "was_picked", "was_placed", "goal_texts", "unpaid_steps")
+    `accepted` says where things belong, with shape (num_envs, objects, places). `is_finished` masks objects.
+    """
+    carried = info["carried"]  # (num_envs, objects)
+    picks = (agent.memory.lies_on >= 0) & ~is_finished
+    picks[carried.any(1)] = False
 
-    def __init__(self, args: Args, envs: Any, phrase_encoder: TextEncoder, accepted: np.ndarray | None) -> None:
-        self.args, self.phrase_encoder, self.accepted_receptacles = args, phrase_encoder, accepted
-        self.phrases = list_phrases(envs)
-        self.seen_places = np.zeros((envs.num_envs, len(envs.places)), bool)  # in this episode
+    held = carried.argmax(1)
+    placements = accepted[agent.envs.all_indices, held] & agent.memory.get_seen_places()
+    placements[~(carried & ~is_finished).any(1)] = False
+
+    phrases = list_phrases(agent.envs.objects, agent.envs.places)
+    texts = [
+        (*phrases[row, 1:][place_mask], *phrases[:, 0][object_mask])
+        for row, place_mask, object_mask in zip(held, placements, picks)
+    ]
+    return Goals(texts, np.hstack([placements, picks]))
+
+
+def suggest_goals(agent: "Agent", info: Info) -> Goals:
+    """The goals of each state, without those of the objects that this episode has placed as suggested."""
+    agent.memory.update(info)
+    is_oracle = agent.args.goals == "oracle"  # the only use of the ground truth
+    accepted = info["truth"]["correct"] if is_oracle else agent.get_accepted_places()
+    is_finished = agent.goal_reward.was_placed
+    if agent.args.goals != "novelty":
+        is_finished = is_finished | agent.memory.find_objects_on(accepted)
+    return list_goals(agent, info, accepted, is_finished)
+
+
+def mark_targets(obs: ndarray, targets: ndarray) -> ndarray:
+    """Addition, goal marks: whatever a goal names gets one special code in the view, so one skill serves every goal."""
+    is_target_code = np.pad(targets, [(0, 0), (len(SHELL), 0)])  # the first codes are walls, floor and ceiling
+    obs = obs.copy()
+    view = obs[:, :VIEW_SIZE]
+    view[np.take_along_axis(is_target_code, view, 1)] = MAX_CODES
+    return obs
+
+
+# Reward
+
+
+class GoalReward(EpisodeState):
+    """ELLM's reward: the highest cosine between a transition's caption and the goals from before the step."""
+
+    def __init__(self, args: Args, envs: Envs, encoder: SentenceEncoder) -> None:
+        self.args = args
+        self.encoder = encoder
         self.was_picked = np.zeros((envs.num_envs, len(envs.objects)), bool)
-        self.was_placed = np.zeros((envs.num_envs, len(envs.objects)), bool)  # as suggested
-        self.lies_on = np.full((envs.num_envs, len(envs.objects)), -1)  # the place where each object was last seen
-        self.goal_texts: list[tuple[str, ...]] = []
-        self.unpaid_steps = np.zeros(envs.num_envs, np.int64)  # since the last reward
+        self.was_placed = self.was_picked.copy()  # as suggested
+        self.steps_since_reward = np.zeros(envs.num_envs, int)
+        self.latest_goals: list = []  # only `Agent.__call__` needs them
 
-    def get_beliefs(self, info: Info) -> np.ndarray:
-        """Where each object belongs, shape (num_envs, objects, places). Only the oracle reads the ground truth."""
-        if self.args.goals == "oracle":
-            return info["truth"]["correct"]
-        accepted = True if self.accepted_receptacles is None else self.accepted_receptacles
-        return np.broadcast_to(accepted, (*self.was_picked.shape, self.seen_places.shape[1]))
-
-    def suggest_goals(self, info: Info) -> Goals:
-        """Empty-handed: pick up each object that was seen misplaced. Else: put it in any right place seen so far."""
-        beliefs, (env_count, place_count) = self.get_beliefs(info), self.seen_places.shape
-        self.seen_places |= info["visible"][:, :place_count]
-        held = info["carried"].argmax(axis=1)
-        is_holding = info["carried"].any(axis=1, keepdims=True)
-        is_remembered = self.args.memory & (info["lies_on"] < 0) & ~info["carried"]
-        self.lies_on = np.where(is_remembered, self.lies_on, info["lies_on"])
-        is_misplaced = ~np.take_along_axis(beliefs, self.lies_on[..., None], axis=2)[..., 0]
-        picks = (self.lies_on >= 0) & (is_misplaced | (self.args.goals == "novelty"))
-        picks &= ~is_holding & ~self.was_placed
-        placements = beliefs[np.arange(env_count), held] & self.seen_places
-        placements &= (info["carried"] & ~self.was_placed).any(axis=1, keepdims=True)
-        targets = np.hstack([placements, picks])
-        candidates = np.hstack([self.phrases[held, 1:], np.broadcast_to(self.phrases[:, 0], picks.shape)])
-        self.goal_texts = [tuple(row[mask].tolist()) for row, mask in zip(candidates, targets, strict=True)]
-        return Goals(self.goal_texts, targets)
-
-    @functools.lru_cache(2**10)
-    def match_goals(self, goals: tuple[str, ...]) -> np.ndarray:
-        """Each phrase's highest cosine to a goal, or 0 below --threshold."""
-        embeddings = self.phrase_encoder.embeddings
-        cosines = (embeddings[[self.phrase_encoder.indices[goal] for goal in goals]] @ embeddings.T).round(5)
-        return cosines.max(axis=0, initial=0, where=cosines >= self.args.threshold).astype(np.float32)
-
-    @functools.lru_cache(2**14)
-    def encode_goals(self, goals: tuple[str, ...]) -> np.ndarray:
-        return self.match_goals(goals) @ self.phrase_encoder.features / max(len(goals), 1) ** 0.5
-
-    def compute_rewards(self, transition_captions: np.ndarray, info: Info) -> np.ndarray:
-        """Pay for the goals from before the step, and apply the once-per-episode filter. A repeat is free."""
-        rewards = np.zeros(len(transition_captions), np.float32)
-        for index in transition_captions.nonzero()[0]:
-            phrase = self.phrase_encoder.indices[transition_captions[index]]
-            similarity = self.match_goals(self.goal_texts[index])[phrase]
-            was_done = self.was_placed[index] if info["action"]["place"][index] >= 0 else self.was_picked[index]
+    def compute_rewards(self, goals: list, transition_captions: list, info: Info) -> ndarray:
+        """It also applies the once-per-episode filter, under which a repeat earns nothing and costs nothing."""
+        rewards = np.zeros(len(transition_captions))
+        for index in np.flatnonzero(transition_captions):
+            cosines = [self.encoder.compute_cosine(goal, transition_captions[index]) for goal in goals[index]]
+            was_done = self.was_placed if info["action"]["place"][index] >= 0 else self.was_picked
             moved_object = info["action"]["object"][index]
-            if similarity == 0:
+            if max(cosines, default=-1) < self.args.threshold:
                 rewards[index] = -self.args.miss_cost
-            elif not was_done[moved_object]:
-                rewards[index] = similarity
-                was_done[moved_object] = self.args.once_per_episode
-        self.unpaid_steps = np.where(rewards > 0, 0, self.unpaid_steps + 1)
+            elif not was_done[index, moved_object]:
+                rewards[index] = max(cosines)
+                was_done[index, moved_object] = self.args.once_per_episode
+        self.steps_since_reward = np.where(rewards > 0, 0, self.steps_since_reward + 1)
         return rewards
 
-    def end_episodes(self, dones: np.ndarray) -> None:
-        for array in (self.seen_places, self.was_picked, self.was_placed, self.unpaid_steps):
-            array[dones] = 0
-        self.lies_on[dones] = -1
+    def end_episodes(self, dones: ndarray) -> None:
+        self.was_picked[dones] = False
+        self.was_placed[dones] = False
+        self.steps_since_reward[dones] = 0
 
 
-def mark_targets(args: Args, obs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Give whatever a goal names one special code in the symbolic view, so that one skill serves every goal."""
-    if not (args.goal_input and args.goal_marks and args.obs == "symbolic"):
-        return obs
-    view, rest = np.hsplit(obs, [VIEW_SIZE])
-    is_target = np.take_along_axis(np.pad(targets, [(0, 0), (len(SHELL), 0)]), view, axis=1)
-    return np.hstack([np.where(is_target, MAX_CODES, view), rest])
+def compute_idle_costs(agent: "Agent", actions: ndarray, was_useful: ndarray) -> ndarray:
+    """Addition, an action penalty: most actions do nothing, and a greedy policy would get stuck on them."""
+    is_move = np.isin(actions, agent.envs.moves)
+    return np.where(is_move | was_useful, 0, agent.args.idle_cost)
 
 
-# Memory. It is built from the robot's odometry and from what its camera has seen in this episode; there is no map.
-PROBES = np.repeat([0.75, 1.75], 8), np.tile(np.arange(8) * np.pi / 4, 2)  # distances and angles of cells around
-PLACED_SIZE = 12  # inputs that say which objects are placed; more objects share them
-MEMORY_SIZE = 12 + 1 + len(PROBES[0]) + PLACED_SIZE
+# Memory. `EpisodeMemory` holds what the robot has seen in this episode, and where it has been. There is no map.
+
+NEIGHBOR_DISTANCES = np.repeat([0.75, 1.75], 8)  # in metres: two rings of eight floor cells around the robot
+NEIGHBOR_ANGLES = np.arange(16) % 8 * np.pi / 4
+PLACED_SIZE = 12  # the inputs that say which objects are placed; more objects share them
+MEMORY_SIZE = TARGET_SIZE + 1 + len(NEIGHBOR_ANGLES) + PLACED_SIZE
 
 
-def estimate_steps(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The steps to a metre from each point if there were no walls, with turns and tilts at half weight."""
-    distances, turns, tilts = compute_offsets(poses, points)
-    return distances.clip(min=1) / STRIDE + 0.5 * (abs(turns) / TURN + abs(tilts) / TILT)
+def locate_nearest_targets(memory: EpisodeMemory, poses: ndarray, targets: ndarray) -> ndarray:
+    """For each robot, the remembered position of the target that it could reach in the fewest steps."""
+    step_counts = np.full(targets.shape, np.inf)
+    step_counts[targets] = estimate_steps(poses[targets.nonzero()[0]], memory.positions[targets])
+    return memory.positions[memory.envs.all_indices, step_counts.argmin(1)]
 
 
-class SpatialMemory:
-    """Where each thing was seen, and which floor cells were visited."""
-
-    state_names = ("was_seen", "positions", "visit_counts")
-
-    def __init__(self, args: Args, envs: Any) -> None:
-        self.args, self.env_indices, self.place_count = args, np.arange(envs.num_envs)[:, None], len(envs.places)
-        self.was_seen = np.zeros((envs.num_envs, len(envs.places) + len(envs.objects)), bool)
-        self.positions = np.zeros((*self.was_seen.shape, 3), np.float32)
-        self.visit_counts = np.zeros((envs.num_envs, GRID_SIDE, GRID_SIDE), np.uint8)
-        self.object_codes = 2 * np.eye(PLACED_SIZE)[np.arange(len(envs.objects)) % PLACED_SIZE]
-
-    def update(self, info: Info, targets: np.ndarray) -> None:
-        """Record this state, and select the nearest of the `targets`. Furniture keeps its point nearest the robot."""
-        self.was_seen[info["step"] == 0] = self.visit_counts[info["step"] == 0] = 0
-        envs, things = info["visible"].nonzero()
-        poses, points = info["pose"][envs], info["positions"][envs, things]
-        is_nearer = compute_offsets(poses, points)[0] < compute_offsets(poses, self.positions[envs, things])[0]
-        is_stored = is_nearer | ~self.was_seen[envs, things] | (things >= self.place_count)
-        self.positions[envs[is_stored], things[is_stored]] = points[is_stored]
-        self.was_seen |= info["visible"]
-        cells = self.env_indices, *locate_cells(info["pose"])
-        self.visit_counts[cells] = self.visit_counts[cells].clip(max=254) + 1
-
-        step_counts = np.full(targets.shape, np.inf)
-        step_counts[targets] = estimate_steps(info["pose"][targets.nonzero()[0]], self.positions[targets])
-        self.has_target = targets.any(axis=1)
-        self.target_points = self.positions[self.env_indices[:, 0], step_counts.argmin(axis=1)]
-
-    def encode(self, info: Info, targets: np.ndarray, was_placed: np.ndarray) -> list[np.ndarray]:
-        """Update. Return the pose, a compass to the nearest target, nearby visits, and the placed objects."""
-        self.update(info, targets)
-        distances, turns, tilts = compute_offsets(info["pose"], self.target_points)
-        compass = [np.ones_like(distances), np.log1p(distances), 1 / (0.5 + distances), distances < REACH]
-        compass += [np.sin(turns), np.cos(turns), np.tanh(3 * turns), np.tanh(10 * turns), abs(turns) < TURN / 2]
-        compass += [np.tanh(3 * tilts), np.tanh(10 * tilts), abs(tilts) < TILT / 2]
-        here = np.log(self.visit_counts[self.env_indices, *locate_cells(info["pose"])], dtype=np.float32) / 2
-        around = self.visit_counts[self.env_indices, *locate_cells(info["pose"], *PROBES)] > 0
-        features = [np.multiply(compass, self.has_target).T, here, around, was_placed @ self.object_codes]
-        return ([encode_pose(info["pose"])] if self.args.pose_input else []) + (features if self.args.memory else [])
+def encode_memory(agent: "Agent", poses: ndarray, targets: ndarray, was_placed: ndarray) -> list:
+    """Addition, episodic memory as input: the pose, the nearest target, nearby visits, and the placed objects."""
+    memory = agent.memory
+    features = [encode_pose(poses)] if agent.args.pose_input else []
+    if agent.args.memory:
+        target_features = encode_target(poses, locate_nearest_targets(memory, poses, targets))
+        target_features[~targets.any(1)] = 0
+        log_visit_count = np.log(memory.count_visits(poses), dtype=np.float32) / 2
+        neighbor_visits = memory.count_visits(poses, NEIGHBOR_DISTANCES, NEIGHBOR_ANGLES) > 0
+        object_codes = np.resize(2 * np.eye(PLACED_SIZE), (was_placed.shape[1], PLACED_SIZE))
+        features += [target_features, log_visit_count, neighbor_visits, was_placed @ object_codes]
+    return features
 
 
 def count_features(args: Args) -> int:
     return 2 * TEXT_SIZE + POSE_SIZE * args.pose_input + MEMORY_SIZE * args.memory
 
 
-class SearchReward:
-    """Reasons to move when no goal is within reach: progress to a remembered target, new ground and new sights."""
+def compute_progress_rewards(memory: EpisodeMemory, targets: ndarray, info: Info, final_info: Info) -> ndarray:
+    """Addition, potential-based shaping (Ng et al., ICML 1999): the steps gained towards the nearest target."""
+    points = locate_nearest_targets(memory, info["pose"], targets)
+    progress = estimate_steps(info["pose"], points) - estimate_steps(final_info["pose"], points)
+    return progress * targets.any(1)
 
-    state_names = ("episode_counts",)
 
-    def __init__(self, args: Args) -> None:
-        self.args = args
-        # Episodes that visited each cell, by how many objects were placed and by whether one was held.
+def compute_sight_rewards(memory: EpisodeMemory, final_info: Info) -> ndarray:
+    """Addition, an episodic novelty bonus: the number of things that are seen for the first time in this episode."""
+    return (final_info["visible"] & ~memory.was_seen).sum(1)
+
+
+class VisitBonus(Stateful):
+    """Addition, a count-based bonus: 1 / sqrt(n) on first entering a floor cell, where n counts such episodes."""
+
+    def __init__(self) -> None:
+        # The counts are kept apart by the number of placed objects, and by whether one is held.
         self.episode_counts = np.ones((PLACED_SIZE, 2, GRID_SIDE, GRID_SIDE), np.float32)
 
-    def compute_rewards(self, memory: SpatialMemory, info: Info, next_info: Info, was_placed: np.ndarray) -> np.ndarray:
-        before, after = (estimate_steps(each["pose"], memory.target_points) for each in (info, next_info))
-        rewards = self.args.progress_reward * memory.has_target * (before - after)
-        cells = locate_cells(next_info["pose"])[..., 0]
-        is_new_cell = memory.visit_counts[memory.env_indices[:, 0], *cells] == 0
-        keys = was_placed.sum(axis=1) % PLACED_SIZE, next_info["carried"].sum(axis=1), *cells
-        rewards += self.args.visit_reward * is_new_cell / np.sqrt(self.episode_counts[keys])
+    def compute_rewards(self, agent: "Agent", final_info: Info) -> ndarray:
+        cells = locate_cells(final_info["pose"])[..., 0]
+        is_new_cell = agent.memory.count_visits(final_info["pose"])[:, 0] == 0
+        placed_counts = agent.goal_reward.was_placed.sum(1) % PLACED_SIZE
+        keys = placed_counts, final_info["carried"].sum(1), *cells
+        rewards = is_new_cell / np.sqrt(self.episode_counts[keys])
         np.add.at(self.episode_counts, keys, is_new_cell)
-        return rewards + self.args.sight_reward * (next_info["visible"] & ~memory.was_seen).sum(axis=1)
+        return rewards
 
 
-# Replay
-class ReplayBuffer:
-    """A ring of steps on the device. Each observation is stored once: its successor is `num_envs` rows further."""
+# Network. The paper has a Nature CNN on four grey frames. This one reads a single view cell by cell, for speed.
 
-    state_names = ("step_count", "filled_columns")
-
-    def __init__(self, args: Args, obs: Tensor, feature_count: int = 2 * TEXT_SIZE) -> None:
-        self.args, self.step_count = args, 0
-        self.capacity = args.buffer_size // args.num_envs * args.num_envs
-        require(self.capacity > args.num_envs * args.n_step, "--buffer-size must exceed --num-envs times --n-step")
-        require_memory(self.capacity * (obs[0].nbytes + 2 * feature_count + 14), "--buffer-size", args.device)
-        allocate = functools.partial(torch.empty, self.capacity, device=args.device)
-        self.obs, self.text = allocate(obs.shape[1], dtype=obs.dtype), allocate(feature_count, dtype=torch.float16)
-        self.actions, self.rewards = allocate(dtype=torch.int64), allocate(dtype=torch.float32)
-        self.terminations, self.truncations = allocate(dtype=torch.int8), allocate(dtype=torch.int8)
-        self.columns = self.obs, self.text, self.actions, self.rewards, self.terminations, self.truncations
-
-    @property
-    def filled_columns(self) -> list[Tensor]:
-        return [column[: self.step_count] for column in self.columns]
-
-    def add(self, *values: Any) -> None:
-        start = self.step_count % self.capacity
-        for column, value in zip(self.columns, values, strict=True):
-            column[start : start + self.args.num_envs] = torch.as_tensor(value)
-        self.step_count += self.args.num_envs
-
-    def sample_rows(self, rng: np.random.Generator) -> Tensor:
-        """Uniform rows. --rare-share of them become rows shortly before the best rewards in 16 further batches."""
-        args, oldest = self.args, max(0, self.step_count - self.capacity)
-        draws = rng.integers(oldest, self.step_count - args.num_envs * args.n_step, 17 * args.batch_size)
-        rows, candidates = torch.as_tensor(draws, device=args.device).tensor_split([args.batch_size])
-        count = int(args.batch_size * args.rare_share)
-        lags = torch.as_tensor(args.num_envs * rng.integers(2 * args.n_step, size=count), device=args.device)
-        best = candidates[self.rewards[candidates % self.capacity].topk(count).indices]
-        rows[:count] = (best - lags).clip(min=oldest)
-        return rows % self.capacity
-
-    def sample(self, rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """N-step transitions. A sum includes a terminal step. It omits a truncated one, which has no successor here."""
-        args, stride, rows = self.args, self.args.num_envs, self.sample_rows(rng)
-        offsets = torch.arange(args.n_step, device=args.device)
-        window = (rows[:, None] + stride * offsets) % self.capacity  # (batch_size, n_step)
-        terminations = self.terminations[window]
-        is_summed = terminations.cumsum(1) - terminations + self.truncations[window].cumsum(1) == 0
-        returns = (self.rewards[window] * is_summed * args.gamma**offsets).sum(1)
-        discounts = args.gamma ** is_summed.sum(1) * (1 - (terminations * is_summed).sum(1))
-        next_rows = (rows + stride * is_summed.sum(1)) % self.capacity
-        inputs = [column.index_select(0, index) for index in (rows, next_rows) for column in (self.obs, self.text)]
-        return *inputs, self.actions[rows], returns, discounts, is_summed[:, 0]
+CELL_SIZE = 16  # the numbers that describe one cell of the view
 
 
-# Network
-CELL_SIZE = 16  # numbers that describe one cell of the view
+class Inputs(NamedTuple):
+    obs: ndarray  # from `QNetwork.preprocess`
+    text: ndarray  # the embeddings
 
 
-def build_pooling_matrix(shape: tuple[int, int], fovea: int) -> Tensor:
-    """Weights that sum the view's cells: each near cell alone, then the four sides and the four corners."""
-    i, j = np.indices(shape).reshape(2, -1) - np.array(shape)[:, None] // 2
-    distance = abs(i) + abs(j)
-    sides = [offset.clip(min=0) / distance.clip(min=1) ** 1.5 for offset in (i, -i, j, -j)]
-    quadrants = [(a > 0) & (b > 0) & (distance > fovea) for a in (i, -i) for b in (j, -j)]
-    corners = [1.5 * quadrant / distance.clip(min=1) for quadrant in quadrants]
-    return torch.tensor(np.vstack([np.eye(len(i))[distance <= fovea], sides, corners]), dtype=torch.float32)
+def build_pooling(shape: tuple, fovea: int) -> Tensor:
+    """Addition, foveated pooling: what is learned about one far cell then holds for its neighbours too.
+
+    Returns the weights with which each region sums the view's cells. Shape (regions, cells).
+    """
+    center = np.array(shape)[:, None] // 2
+    x, y = np.indices(shape).reshape(2, -1) - center  # each cell's offset from the agent
+    distance = np.maximum(abs(x) + abs(y), 1)
+
+    regions = [*np.eye(len(x))[distance <= fovea]]  # each near cell alone
+    for offset in x, -x, y, -y:  # the four sides, in which nearer cells count more
+        regions.append(offset.clip(0) / distance**1.5)
+    for column, row in itertools.product((x, -x), (y, -y)):  # the four far corners
+        is_inside = (column > 0) & (row > 0) & (distance > fovea)
+        regions.append(1.5 * is_inside / distance)
+    return nn.Buffer(Tensor(np.array(regions)), persistent=False)
+
+
+class SymbolicEncoder(nn.Module):
+    """Embeds the code of each cell in view. The numbers after the view are counts, such as the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape, args.fovea)
+        self.cell = nn.Embedding(envs.code_count, CELL_SIZE)
+        self.cell.weight.data *= 0.2
+        self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
+
+    def forward(self, obs: Tensor) -> Tensor:
+        codes, counts = obs.tensor_split([self.pooling.shape[1]], 1)  # split after the view's cells
+        regions = embed_and_pool(self.cell, codes, self.pooling)  # a fast `self.pooling @ self.cell(codes)`
+        return torch.hstack([regions.flatten(1), counts.float().log1p()])
+
+
+class PixelEncoder(nn.Module):
+    """Encodes each 7x7 tile of the frame with the same small MLP. The tiles after the view show the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape[::-1], args.fovea)
+        self.cell = nn.Sequential(
+            nn.Linear(TILE**2, 32),
+            nn.ReLU(),
+            nn.Linear(32, CELL_SIZE),
+        )
+
+    @staticmethod
+    def preprocess(frames: ndarray) -> ndarray:
+        """Addition, colour subsampling: one colour of each pixel is enough, and replay needs a third of the memory."""
+        channels = np.indices((TILE, TILE)).sum(0).ravel() % 3  # red, green and blue in diagonal stripes
+        return frames.reshape(len(frames), -1).take(3 * TILE_PIXELS + channels, axis=1)  # (batch, tiles, pixels)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        cells = self.cell(tiles / 40 - 2)  # the pixels are scaled to about [-2, 4]
+        view, inventory = cells.tensor_split([self.pooling.shape[1]], 1)
+        return torch.hstack([self.pooling @ view, inventory]).flatten(1)
 
 
 class QNetwork(nn.Module):
-    """Encodes every cell with the same weights, then the view, the rest and the text with a duelling MLP."""
+    """A duelling MLP on the encoded observation and the text."""
 
-    def __init__(self, args: Args, envs: Any, feature_count: int = 2 * TEXT_SIZE) -> None:
+    def __init__(self, args: Args, envs: Envs, text_size: int) -> None:
         super().__init__()
-        self.is_pixels, self.cell_count, width = envs.is_pixels, envs.cell_count, args.hidden_size
-        view_shape = envs.view_shape[::-1] if self.is_pixels else envs.view_shape
-        self.pooling = nn.Buffer(build_pooling_matrix(view_shape, args.fovea), persistent=False)
-        if self.is_pixels:
-            self.cell: Any = nn.Sequential(nn.Linear(TILE * TILE, 32), nn.ReLU(inplace=True), nn.Linear(32, CELL_SIZE))
-            rest_size = (9 * 9 - self.cell_count) * CELL_SIZE
-        else:
-            self.cell = CodeEmbedding(envs.code_count, CELL_SIZE)
-            self.cell.weight.data *= 0.2
-            self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
-            rest_size = envs.single_observation_space.shape[0] - self.cell_count
+        self.encoder = PixelEncoder(args, envs) if envs.is_pixels else SymbolicEncoder(args, envs)
+        self.preprocess = getattr(self.encoder, "preprocess", np.asarray)  # applied before replay stores the input
+        example = self.preprocess(envs.get_observation()[0])
+        feature_count = self.encoder(torch.tensor(example)).shape[1]
+
+        width = args.hidden_size
         self.body = nn.Sequential(
-            *(nn.Linear(len(self.pooling) * CELL_SIZE + rest_size + feature_count, width), nn.LayerNorm(width)),
-            *(nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
+            nn.Linear(feature_count + text_size, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
         )
-        self.head = nn.Linear(width, 1 + int(envs.single_action_space.n))
-        self.head.weight.data *= 0.01
-        self.head.bias.data *= 0
+        self.head = nn.Linear(width, 1 + len(envs.action_names))
+        self.head.weight.data *= 0.01  # so that every Q-value starts near 0
 
-    def forward(self, obs: Tensor, text: Tensor) -> Tensor:
-        if self.is_pixels:
-            tiles = obs.view(-1, TILE * TILE).float().sub_(80).div_(40)  # to about [-2, 4]
-            view, rest = self.cell(tiles).view(len(obs), -1, CELL_SIZE).tensor_split([self.cell_count], dim=1)
-        else:
-            view, rest = self.cell(obs[:, : self.cell_count].long()), obs[:, self.cell_count :].float().log1p()
-        output = self.head(self.body(torch.cat([(self.pooling @ view).flatten(1), rest.flatten(1), text], dim=1)))
-        value, advantages = output[:, :1], output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
-        return advantages + (value - advantages.mean(dim=1, keepdim=True))
+    def forward(self, inputs: Inputs) -> Tensor:
+        obs, text = to_tensors(self, *inputs)
+        features = torch.hstack([self.encoder(obs), text])
+        output = self.head(self.body(features))
+        value = output[:, :1]
+        advantages = output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
+        return advantages + (value - advantages.mean(1, keepdim=True))
 
 
-def build_inputs(args: Args, obs: np.ndarray, captions: Any, goals: Any, *others: Any) -> tuple[Tensor, Tensor]:
-    """The observations, and the features of captions, goals and `others`. An input that is switched off is zeroed."""
-    text = np.hstack([np.multiply(captions, args.caption_input), np.multiply(goals, args.goal_input), *others])
-    return torch.as_tensor(flatten_observations(obs), device=args.device), torch.tensor(text).half().to(args.device)
+# Replay
+
+CANDIDATE_BATCHES = 16  # `insert_rare_steps` searches this many batches of steps
 
 
-@torch.no_grad()
-def select_actions(q_network: QNetwork, obs: Tensor, text: Tensor) -> Tensor:
-    return q_network(obs, text).argmax(dim=1)
+class Batch(NamedTuple):
+    inputs: Inputs
+    next_inputs: Inputs
+    actions: ndarray
+    returns: ndarray  # the discounted sum of up to --n-step rewards
+    discounts: ndarray  # the factor of the value that follows those rewards, which is 0 after a termination
 
 
-# Exploration
-def compute_schedules(args: Args, step: int) -> tuple[float, float]:
-    """The factor of everything that decays to --fade-to, and epsilon."""
-    decay = float(np.interp(step, [0, args.fade_steps], [1, args.fade_to]))
-    return decay, float(np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e]))
+class ReplayBuffer(RingBuffer):
+    """Each observation is stored once, as the same environment's next one is `num_envs` steps further."""
+
+    def sample(self) -> Batch:
+        """A batch of n-step transitions."""
+        args = self.args
+        obs, text, actions, rewards, terminated, truncated = self.get_columns()
+        steps = self.draw_steps(args.batch_size)  # uniformly
+        self.insert_rare_steps(steps, rewards)
+
+        # What follows a time limit is another episode. So that step is not learned from, and a sum stops before it.
+        rows = steps % self.capacity
+        rows = next_rows = rows[~truncated[rows]]
+        returns = np.zeros(len(rows))
+        discounts = np.ones(len(rows))
+        for _ in range(args.n_step):
+            is_summed = ~truncated[next_rows]  # at a time limit, `next_rows` stays where it is
+            returns += is_summed * discounts * rewards[next_rows]
+            discounts[is_summed] *= args.gamma
+            discounts[terminated[next_rows]] = 0
+            next_rows = (next_rows + is_summed * args.num_envs) % self.capacity
+
+        inputs = Inputs(obs[rows], text[rows])
+        next_inputs = Inputs(obs[next_rows], text[next_rows])
+        return Batch(inputs, next_inputs, actions[rows], returns, discounts)
+
+    def insert_rare_steps(self, steps: ndarray, rewards: ndarray) -> None:
+        """Addition, reward-prioritised replay: a step is replayed about once, so a rare success would teach little.
+
+        Replaces --rare-share of `steps` by steps shortly before the highest rewards among many uniform candidates.
+        """
+        count = int(len(steps) * self.args.rare_share)
+        candidates = self.draw_steps(CANDIDATE_BATCHES * len(steps))
+        ranking = np.argsort(-rewards[candidates % self.capacity])
+        lags = self.args.num_envs * self.rng.integers(2 * self.args.n_step, size=count)
+        steps[:count] = np.maximum(candidates[ranking[:count]] - lags, self.get_oldest_step())
 
 
-class Explorer:
-    """Epsilon-greedy actions, and random moves that are repeated for 2 to 11 steps."""
+# Exploration. Each `sample_` function replaces some of the greedy actions, in place. Evaluation uses none of them.
 
-    state_names = ("repeated_moves", "remaining_steps")
 
-    def __init__(self, envs: Any, rng: np.random.Generator) -> None:
-        self.envs, self.rng = envs, rng
-        self.repeated_moves, self.remaining_steps = np.zeros((2, envs.num_envs), np.int64)
+def compute_schedules(args: Args, step: int) -> tuple:
+    """Epsilon, and (addition, linear decay) the factor that lowers the learning rate and the exploration rates."""
+    decay = np.interp(step, [0, args.fade_steps], [1, args.fade_to])
+    epsilon = np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e])
+    return epsilon, decay
 
-    def sample_random_actions(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        random_actions = self.rng.integers(self.envs.single_action_space.n, size=len(actions))
-        return np.where(self.rng.random(len(actions)) < epsilon, random_actions, actions)
 
-    def sample_repeated_moves(self, actions: np.ndarray, probability: float) -> np.ndarray:
-        starts = (self.remaining_steps == 0) & (self.rng.random(len(actions)) < probability)
-        self.repeated_moves[starts] = self.rng.choice(self.envs.moves, starts.sum())
-        self.remaining_steps[starts] = self.rng.integers(2, 12, starts.sum())
-        is_repeating = self.remaining_steps > 0
-        self.remaining_steps[is_repeating] -= 1
-        return np.where(is_repeating, self.repeated_moves, actions)
+def select_envs(agent: "Agent", probability: float) -> ndarray:
+    """The indices of the environments that explore in this step, each with this probability."""
+    return np.flatnonzero(agent.rng.random(agent.envs.num_envs) < probability)
 
-    def sample_goal_actions(self, actions: np.ndarray, info: Info, goals: Goals, probability: float) -> np.ndarray:
-        """Replace some actions by a grab or release, where the thing faced is one that a goal names."""
-        faces_target = (info["target"] & goals.targets).any(axis=1)
-        return np.where(faces_target & (self.rng.random(len(actions)) < probability), GRAB, actions)
+
+def sample_random_actions(agent: "Agent", actions: ndarray, epsilon: float) -> None:
+    """Epsilon-greedy, which is all that the paper uses."""
+    indices = select_envs(agent, epsilon)
+    actions[indices] = agent.rng.integers(len(agent.envs.action_names), size=len(indices))
+
+
+def sample_repeated_moves(agent: "Agent", actions: ndarray, plans: dict, probability: float) -> None:
+    """Addition, temporally extended epsilon-greedy (Dabney et al., ICLR 2021): single random steps seldom lead far.
+
+    `plans` maps the index of an environment to the rest of its 2 to 11 equal moves.
+    """
+    for index in select_envs(agent, probability):
+        move = agent.rng.choice(agent.envs.moves)
+        plans[index] = [move] * agent.rng.integers(2, 12)
+    for index, moves in plans.items():
+        if moves:
+            actions[index] = moves.pop()
+
+
+def sample_aimed_actions(agent: "Agent", actions: ndarray, goals: Goals, info: Info, probability: float) -> None:
+    """Addition, goal-directed exploration: grab or release while facing a thing that a goal names."""
+    for index in select_envs(agent, probability):
+        if (info["target"][index] & goals.targets[index]).any():
+            actions[index] = GRAB
 
 
 # Update
-def update_q_network(args: Args, q_network: Any, target_network: Any, optimizer: Any, batch: Any) -> dict[str, Tensor]:
-    """One step of DQN. With --double-q, the target network values the next action but does not select it."""
-    obs, text, next_obs, next_text, actions, returns, discounts, is_valid = batch
-    q_values = q_network(obs, text)
-    q_taken = q_values.gather(1, actions[:, None])[:, 0]
+
+
+def update_q_network(args: Args, q_network: QNetwork, target_network: QNetwork, optimizer: Adam, batch: Batch) -> dict:
+    """One step of DQN. With --double-q, the online network selects the next action."""
+    actions, returns, discounts = to_tensors(q_network, batch.actions, batch.returns, batch.discounts)
+    rows = torch.arange(len(actions))
+    q_values = q_network(batch.inputs)  # (batch, actions)
+    q_taken = q_values[rows, actions]
     with torch.no_grad():
-        next_q_values = target_network(next_obs, next_text)
-        next_actions = (q_network(next_obs, next_text) if args.double_q else next_q_values).argmax(dim=1)
-        td_target = returns + discounts * next_q_values.gather(1, next_actions[:, None])[:, 0]
-        td_target -= args.action_gap * (q_values.amax(dim=1) - q_taken)  # advantage learning
-    loss = (is_valid * F.huber_loss(q_taken, td_target, reduction="none")).mean()
+        next_q_values = target_network(batch.next_inputs)
+        selector_values = q_network(batch.next_inputs) if args.double_q else next_q_values
+        td_target = returns + discounts * next_q_values[rows, selector_values.argmax(1)]
+        # Addition, advantage learning (Bellemare et al., AAAI 2016): it widens the gap to the second-best action.
+        td_target -= args.action_gap * (q_values.amax(1) - q_taken)
+    loss = nn.functional.huber_loss(q_taken, td_target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return {"losses/td_loss": loss.detach(), "losses/q_values": q_taken.detach().mean()}
+    return {"losses/td_loss": loss.item(), "losses/q_values": q_taken.mean().item()}
 
 
-@torch.no_grad()
-def update_target_network(target_network: QNetwork, q_network: QNetwork, tau: float) -> None:
-    for target, online in zip(target_network.parameters(), q_network.parameters(), strict=True):
-        target.lerp_(online, tau)
+# The agent, and training
 
 
-# Evaluation and training
+class Agent(Stateful):
+    """Everything that acting needs. A checkpoint saves each attribute."""
+
+    def __init__(self, args: Args, envs: Envs, llm: Any = None) -> None:
+        self.args = args
+        self.envs = envs
+        self.rng = np.random.default_rng(args.seed)
+        self.llm = llm
+        self.scores: Scores = {}
+
+        encoder = SentenceEncoder(args.encoder, args.cache_dir)
+        facts = get_facts(envs.get_observation()[1], envs.subjects)
+        self.caption_encoder = TextProjection(encoder, facts)
+        self.phrase_encoder = TextProjection(encoder, list_phrases(envs.objects, envs.places).flat)
+        self.goal_reward = GoalReward(args, envs, encoder)
+        self.memory = EpisodeMemory(envs, args.memory)
+        self.target_network = QNetwork(args, envs, count_features(args)).to(args.device)
+
+    @cache_method
+    def get_accepted_places(self) -> ndarray:
+        """Where each object belongs, for each environment. With --goals novelty, that is anywhere."""
+        envs = self.envs
+        accepted = get_accepted_places(self.args, envs, self.scores) if self.args.goals == "llm" else True
+        return np.broadcast_to(accepted, (envs.num_envs, len(envs.objects), len(envs.places)))
+
+    @cache_method
+    def encode_goals(self, goals: tuple) -> ndarray:
+        """The summed embeddings of the phrases that the goals match, divided by the root of the number of goals."""
+        cosines = self.phrase_encoder.compute_cosines(goals)  # (goals, phrases)
+        weights = cosines.max(0, initial=0, where=cosines >= self.args.threshold)
+        return self.phrase_encoder.encode_weighted(weights) / max(len(goals), 1) ** 0.5
+
+    def build_inputs(self, obs: ndarray, info: Info, captions: list[Caption], goals: Goals) -> Inputs:
+        """The policy sees the observation, the embeddings of the caption and of the goals, and its memory."""
+        args = self.args
+        caption_features = np.array([*map(self.caption_encoder.encode_sum, captions)]) * args.caption_input
+        goal_features = np.array([*map(self.encode_goals, goals.texts)]) * args.goal_input
+        shown_targets = goals.targets & args.goal_input
+        memory_features = encode_memory(self, info["pose"], shown_targets, self.goal_reward.was_placed)
+        if args.goal_input and args.goal_marks and args.obs == "symbolic":
+            obs = mark_targets(obs, goals.targets)
+        text = np.hstack([caption_features, goal_features, *memory_features])
+        return Inputs(self.target_network.preprocess(obs), text.astype(np.float16))
+
+    def __call__(self, obs: ndarray, info: Info) -> Decision:
+        """Steps 1 to 3 of `main`, for evaluation."""
+        transition_captions = caption_transitions(info, self.envs)
+        self.goal_reward.compute_rewards(self.goal_reward.latest_goals, transition_captions, info)  # for its filter
+        self.goal_reward.end_episodes(info["step"] == 0)
+        captions = caption_states(info, self.envs.subjects)
+        goals = suggest_goals(self, info)
+        self.goal_reward.latest_goals = goals.texts
+        inputs = self.build_inputs(obs, info, captions, goals)
+        return Decision(self.target_network(inputs), captions, goals.texts, transition_captions)
 
 
-def load_policy(args: Args, checkpoint: dict[str, Any], num_envs: int) -> tuple[Any, Policy]:
-    """Evaluation environments, and the checkpoint's agent for one episode in each: steps 1 to 3 of `main`."""
+def load_policy(args: Args, checkpoint: dict, num_envs: int) -> Agent:
+    """The checkpoint's agent, in evaluation environments of its own. Every tool loads an agent through this."""
     envs = make_envs(args, num_envs, evaluation=True)
-    facts, phrases = list(get_facts(envs.reset(seed=0)[1], envs.subjects)), list_phrases(envs)
-    caption_encoder = TextEncoder(args, facts, checkpoint["caption_encoder"])
-    phrase_encoder = TextEncoder(args, phrases.ravel().tolist(), checkpoint["phrase_encoder"])
-    goal_reward = GoalReward(args, envs, phrase_encoder, get_accepted_receptacles(args, envs, checkpoint["scores"]))
-    memory, q_network = SpatialMemory(args, envs), QNetwork(args, envs, count_features(args)).to(args.device)
-    q_network.load_state_dict(checkpoint["target_network"])
-
-    def decide(obs: np.ndarray, info: Info) -> Decision:
-        transition_captions = caption_transitions(info, phrases)
-        goal_reward.compute_rewards(transition_captions, info)  # for its once-per-episode filter
-        goal_reward.end_episodes(info["step"] == 0)
-        captions, goals = caption_states(info, envs.subjects), goal_reward.suggest_goals(info)
-        features = caption_encoder.encode_sums(captions), list(map(goal_reward.encode_goals, goals.texts))
-        navigation = memory.encode(info, goals.targets & args.goal_input, goal_reward.was_placed)
-        inputs = build_inputs(args, mark_targets(args, obs, goals.targets), *features, *navigation)
-        return Decision(q_network(*inputs), captions, goals.texts, transition_captions)
-
-    vars(decide).update(goal_reward=goal_reward, memory=memory)  # a fine-tuning run saves these with its guide
-    return envs, decide
+    envs.reset(seed=0)
+    return restore_agent(Agent(args, envs), checkpoint)
 
 
-def main(args: Args) -> dict[str, Any]:
-    with Run(SCRIPT, args, f"housekeep_{args.goals}") as run:
-        check_args(args)
-        rng = np.random.default_rng(args.seed)
+def main(args: Args) -> dict:
+    with Run(args, "housekeep", f"housekeep_{args.goals}") as run:
+        if not args.resume:
+            check_args(args)
         envs = make_envs(args, args.num_envs)
-        obs, info = envs.reset(seed=get_world_seeds(args.seed, range(args.num_envs)))
-        replay_buffer = ReplayBuffer(args, torch.as_tensor(flatten_observations(obs)), count_features(args))
-        q_network = QNetwork(args, envs, count_features(args)).to(args.device)
-        target_network = copy.deepcopy(q_network).requires_grad_(False)
-        optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)
-        update = CapturedUpdate(update_q_network, args, q_network, target_network, optimizer)  # a CUDA graph on a GPU
-        explorer = Explorer(envs, rng)
-
-        facts, phrases = list(get_facts(info, envs.subjects)), list_phrases(envs)
-        scores = load_scores(args.goals_file, run.checkpoint)
-        caption_encoder = TextEncoder(args, facts, run.checkpoint.get("caption_encoder"))
-        phrase_encoder = TextEncoder(args, phrases.ravel().tolist(), run.checkpoint.get("phrase_encoder"))
+        obs, info = envs.reset(seed=run.world_seeds)
         llm = LanguageModel(args.llm, args.llm_base_url, args.cache_dir, args.device)
-        if scores is None:
-            scores = score_goals(llm, envs.objects, envs.places) if args.goals == "llm" else {}
-        accepted = get_accepted_receptacles(args, envs, scores)
-        require(run.checkpoint or not np.all(accepted), "every place reaches --min-score, so no object is misplaced")
-        goal_reward = GoalReward(args, envs, phrase_encoder, accepted)
-        memory, search_reward = SpatialMemory(args, envs), SearchReward(args)
-        audit = HousekeepAudit(goal_reward.accepted_receptacles)
+        agent = Agent(args, envs, llm)
+        goal_reward = agent.goal_reward
+        target_network = agent.target_network
+        q_network = copy.deepcopy(target_network)
+        optimizer = Adam(q_network.parameters(), args.learning_rate, fused=True)
+        replay_buffer = ReplayBuffer(args, q_network.preprocess(obs), count_features(args))
+        plans: dict = {}  # of `sample_repeated_moves`
+        visit_bonus = VisitBonus()
 
-        components = dict(q_network=q_network, target_network=target_network, optimizer=optimizer, rng=rng, llm=llm)
-        components.update(replay_buffer=replay_buffer, explorer=explorer, goal_reward=goal_reward, audit=audit)
-        components.update(caption_encoder=caption_encoder, phrase_encoder=phrase_encoder)
-        components.update(memory=memory, search_reward=search_reward)
-        run.start(envs, components, audit.measure, scores=scores)  # restores them if resuming, and saves them
-        obs, info = envs.get_observation()
-        losses: dict[str, Tensor] = {}
+        audit = HousekeepAudit()  # it only measures
+        if args.goals == "llm":
+            agent.scores |= run.load_scores(args.goals_file, ask_model, agent)
+            audit = HousekeepAudit(agent.get_accepted_places()[0])
+            if not args.resume:
+                audit.check_goals(envs)
 
-        while run.global_step < args.total_timesteps and not run.stop_requested:
-            # 1-3. Caption the states, get their goals, and drop those that this episode has achieved.
+        # This restores the agent and the other components if the run is resumed, and saves them from now on.
+        obs, info = run.start(
+            agent,
+            audit.measure,
+            q_network=q_network,
+            optimizer=optimizer,
+            replay_buffer=replay_buffer,
+            plans=plans,
+            visit_bonus=visit_bonus,
+            llm=llm,
+            audit=audit,
+        )
+
+        while run.is_training():
+            # 1. Caption the states. 2. Get their goals. 3. Drop the goals that this episode has achieved.
             captions = caption_states(info, envs.subjects)
-            goals = goal_reward.suggest_goals(info)
-            caption_features = caption_encoder.encode_sums(captions)
-            goal_features = list(map(goal_reward.encode_goals, goals.texts))
-            navigation = memory.encode(info, goals.targets & args.goal_input, goal_reward.was_placed)
-            marked_obs = mark_targets(args, obs, goals.targets)
-            inputs = build_inputs(args, marked_obs, caption_features, goal_features, *navigation)
+            goals = suggest_goals(agent, info)
+            inputs = agent.build_inputs(obs, info, captions, goals)
 
-            # Act and explore.
-            decay, epsilon = compute_schedules(args, run.global_step)
-            actions = select_actions(q_network, *inputs).cpu().numpy()
-            actions = explorer.sample_random_actions(actions, epsilon)
-            actions = explorer.sample_repeated_moves(actions, decay * args.roam_e)
-            actions = explorer.sample_goal_actions(actions, info, goals, decay * args.aim_e)
-            is_stalled = (goal_reward.unpaid_steps >= args.stall_steps) & (args.stall_steps > 0)
-            next_obs, env_rewards, terminations, truncations, next_info = envs.step(actions, truncate=is_stalled)
+            epsilon, decay = compute_schedules(args, run.global_step)
+            with torch.no_grad():
+                actions = q_network(inputs).argmax(1).numpy(force=True)
+            sample_random_actions(agent, actions, epsilon)
+            sample_repeated_moves(agent, actions, plans, decay * args.roam_e)
+            sample_aimed_actions(agent, actions, goals, info, decay * args.aim_e)
+            is_stalled = (goal_reward.steps_since_reward >= args.stall_steps) & (args.stall_steps > 0)
+            obs, env_rewards, terminations, truncations, next_info = envs.step(actions, truncate=is_stalled)
 
             # 4. Caption the transitions, and reward those that match a goal from before the step.
-            transition_captions = caption_transitions(next_info["final_info"], phrases)
-            rewards = goal_reward.compute_rewards(transition_captions, next_info["final_info"])
-            bonuses = search_reward.compute_rewards(memory, info, next_info["final_info"], goal_reward.was_placed)
+            final_info = next_info["final_info"]  # from before any autoreset
+            transition_captions = caption_transitions(final_info, envs)
+            rewards = goal_reward.compute_rewards(goals.texts, transition_captions, final_info)
+            idle_costs = compute_idle_costs(agent, actions, rewards != 0)
+            bonuses = dict(
+                progress_reward=args.progress_reward
+                * compute_progress_rewards(agent.memory, goals.targets, info, final_info),
+                visit_reward=args.visit_reward * visit_bonus.compute_rewards(agent, final_info),
+                sight_reward=args.sight_reward * compute_sight_rewards(agent.memory, final_info),
+            )
+            total_rewards = rewards - idle_costs + sum(bonuses.values())
             goal_reward.end_episodes(terminations | truncations)
-            idle_costs = np.where((rewards == 0) & ~np.isin(actions, envs.moves), args.idle_cost, 0)
-            replay_buffer.add(*inputs, actions, rewards + bonuses - idle_costs, terminations, truncations)
+            replay_buffer.add(*inputs, actions, total_rewards, terminations, truncations)
 
             # 5. Learn with DQN.
-            if replay_buffer.step_count > max(args.learning_starts, args.num_envs * args.n_step):
+            charts = {"charts/epsilon": epsilon}
+            if replay_buffer.holds_more_than(args.learning_starts):
                 optimizer.param_groups[0]["lr"] = decay * args.learning_rate
                 for _ in range(run.count_period_crossings(args.train_frequency)):
-                    losses = update(replay_buffer.sample(rng))
+                    batch = replay_buffer.sample()
+                    charts |= update_q_network(args, q_network, target_network, optimizer, batch)
                 for _ in range(run.count_period_crossings(args.target_network_frequency)):
-                    update_target_network(target_network, q_network, args.tau)
+                    for target, online in zip(target_network.parameters(), q_network.parameters()):
+                        target.data.lerp_(online.data, args.tau)
 
             audit.record(goals.texts, transition_captions, rewards)
-            if run.finish_iteration(env_rewards, rewards, next_info):  # true every 10,000 steps
-                scalars = {"charts/epsilon": epsilon, "llm/queries": llm.query_count, "llm/cache_hits": llm.hit_count}
-                for tag, value in (scalars | losses | run.pop_episode_charts()).items():
+            info = next_info
+            terms = dict(bonuses, goal_reward=rewards, idle_cost=idle_costs)
+            if run.finish_iteration(info, env_rewards, total_rewards, **terms):
+                for tag, value in (charts | run.pop_charts()).items():  # every 10,000 steps
                     run.writer.add_scalar(tag, value, run.global_step)
                 run.log_sample(captions, goals.texts, transition_captions, rewards)
-            obs, info = next_obs, next_info
 
-        policy_loader = functools.partial(load_policy, args, run.finish_training())
-        results = evaluate_policy(args, policy_loader, run.directory, audit.measure)
-        results |= audit.summarize(make_envs(args, 1, evaluation=True))
-        return run.write_summary(results | {"llm_queries": llm.query_count})
+        results = run.evaluate(load_policy)
+        return run.write_summary(results | audit.summarize(make_envs(args, 1, evaluation=True)))
 
 
 if __name__ == "__main__":

@@ -1,43 +1,62 @@
 """Downstream tasks: put a pretrained agent to work, in Crafter or Housekeep (Du et al., ICML 2023).
 
-guided: a fresh agent learns the task, and the frozen pretrained policy supplies half of its exploratory actions.
-direct: the pretrained weights go on learning. scratch: a fresh agent learns alone, as the control.
-The learner is shown the task's current subgoal. No language model is asked anything here.
-
     python finetune_guided.py --checkpoint runs/first --task make-wood-sword
     python finetune_guided.py --checkpoint runs/first --task mine-stone --mode direct --layers heads
     python finetune_guided.py --task rearrange --mode scratch
+
+guided: a fresh agent learns the task, and the frozen pretrained policy supplies half of its exploratory actions.
+direct: the pretrained network goes on learning. scratch: a fresh agent learns alone, as the control.
+The learner is shown the task's current subgoal. No language model is asked anything here.
 """
 
 import copy
-import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor, nn
+from torch.optim import Adam
 
-from ellm_envs.frames import TILE, flatten_observations
-from ellm_envs.housekeep.env import MAX_CODES
+from ellm_envs.crafter.env import CrafterVectorEnv
+from ellm_envs.crafter_names import PHRASES
+from ellm_envs.frames import TILE, TILE_PIXELS
+from ellm_envs.housekeep.env import MAX_CODES, HousekeepVectorEnv
 from ellm_envs.housekeep.home import SHELL
-from ellm_envs.housekeep.odometry import GRID_SIDE, POSE_SIZE, compute_offsets, encode_pose, locate_cells
-from ellm_envs.housekeep.physics import REACH, STRIDE, TILT, TURN, VIEW_SIZE
-from ellm_envs.tasks import CrafterTask, RearrangeTask, Task, TaskProgress, has_adjacent_plants
-from ellm_utils import simulators
-from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors
+from ellm_envs.housekeep.memory import EpisodeMemory
+from ellm_envs.housekeep.odometry import (
+    POSE_SIZE,
+    TARGET_SIZE,
+    encode_pose,
+    encode_target,
+    estimate_steps,
+)
+from ellm_envs.housekeep.physics import VIEW_SIZE
+from ellm_envs.tasks import CrafterTask, Task, TaskProgress, has_adjacent_plants
+from ellm_utils.acceleration import embed_and_pool, to_tensors
+from ellm_utils.buffers import RingBuffer
 from ellm_utils.cache import SentenceEncoder
-from ellm_utils.cli import require, require_memory
-from ellm_utils.evaluation import Decision, Policy, compute_success_rate, evaluate_policy, get_world_seeds
-from ellm_utils.pretrained import get_inherited_flags, load_guide, load_pretrained
-from ellm_utils.ranges import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveFraction, PositiveInt
+from ellm_utils.cli import exit_on_error, require, require_defaults
+from ellm_utils.evaluation import Decision, Envs, Info
+from ellm_utils.flags import (
+    Fraction,
+    InputFile,
+    NameOrPath,
+    NonNegativeInt,
+    Operational,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    RunArgs,
+)
+from ellm_utils.pretrained import get_inherited_flags, load_pretrained_policy, read_pretrained
 from ellm_utils.run import Run, parse_args
+from ellm_utils.state import Stateful, cache_method, restore_agent
+from ellm_utils.text_features import TEXT_SIZE, TextProjection
 
-SCRIPT = "finetune_guided"
-Info = dict[str, Any]
 TABLE = ("chop tree", "place crafting table")
 TASKS = {
     "place-table": Task(TABLE),
@@ -51,44 +70,52 @@ TASKS = {
 }
 
 
-@dataclasses.dataclass
-class Args:
+@dataclass
+class Args(RunArgs):
     """Learn a downstream task. Some defaults differ for --task rearrange and for --mode direct."""
 
+    # Transfer
     task: str = "make-wood-sword"  # one of TASKS in Crafter, or rearrange in Housekeep
-    checkpoint: str | None = None  # a pretraining run's directory or checkpoint; it sets the environment and network
+    checkpoint: InputFile = None  # a pretraining run's directory or checkpoint; it sets the environment and network
+    script: InputFile = None  # the script that trained it, if that is neither installed nor in the working directory
     mode: Literal["guided", "direct", "scratch"] = "guided"  # how the pretrained agent is used
     guide_e: Fraction = 0.5  # guided: the share of exploratory actions that the pretrained policy selects
     layers: Literal["all", "heads", "last"] = "all"  # direct: train every weight, the last two layers, or the last
     eval_frequency: PositiveInt = 25_000  # steps between evaluations of the learner alone, on half of --eval-episodes
-    idle_cost: Fraction = 0.01  # cost of an action that is no move and has no effect
+
+    # The policy's inputs
+    encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
     threshold: Fraction = 0.9  # a subgoal is shown with the phrases that are at least this similar, as in pretraining
-    encoder: str = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder's name or directory
-    roam_e: Fraction = 0.02  # probability of starting to repeat a random move
-    action_gap: Fraction = 0.8  # advantage learning: the share of an action's regret that is taken off its target
-    rare_share: Fraction = 0.1  # the share of a batch that is drawn from the steps before the highest rewards
-    fade_to: Fraction = 0.2  # the learning rate and the exploration rates decay to this share (1: off)
-    fade_steps: PositiveInt = 600_000  # steps over which they decay
     pose_input: bool = False  # show the policy the robot's position and heading
     memory: bool = False  # remember where things were seen and where the robot has been, and show the policy both
 
+    # The additions that pretraining has too
+    idle_cost: Fraction = 0.01  # the cost of an action that is no move and has no effect
+    roam_e: Fraction = 0.02  # the probability of starting to repeat a random move
+    rare_share: Fraction = 0.1  # the share of a batch that is drawn from the steps before the highest rewards
+    action_gap: Fraction = 0.8  # advantage learning: the share of an action's regret that is taken off its target
+    fade_to: Fraction = 0.2  # the learning rate and the exploration rates decay linearly to this share (1: off)
+    fade_steps: PositiveInt = 600_000  # the steps over which they decay
+
+    # Environment
     rules: Literal["paper", "stock"] = "paper"  # the ELLM paper's rules, or Crafter's own
     actions: Literal["verb-noun", "stock"] = "verb-noun"  # the paper's 139 actions, or Crafter's 17
-    scene: str | None = None  # a Housekeep scene, or a home's .toml file (default: the built-in model-labelled home)
+    scene: NameOrPath[str | None] = None  # a Housekeep scene, or a home's .toml file (default: the built-in home)
     episode: NonNegativeInt = 0  # an index into the scene's list; as in the paper, it is trained and evaluated on
     episodes: PositiveInt = 1  # above 1: take this many from --episode on, and hold out the last fifth for evaluation
-    data_dir: str | None = None  # a directory with Housekeep's files at their upstream paths (default: download them)
+    data_dir: Operational[str | None] = None  # a directory with Housekeep's files (default: download them)
     obs: Literal["symbolic", "pixels"] = "symbolic"  # a grid of codes with the inventory, or the 64x64 frame
     num_envs: PositiveInt = 64  # environments that are stepped together
 
+    # DQN
     total_timesteps: PositiveInt = 300_000  # environment steps, rounded up to a multiple of --num-envs
-    hidden_size: PositiveInt = 256  # width of the network
+    hidden_size: PositiveInt = 256  # the width of the network
     fovea: PositiveInt = 2  # cells within this distance are read one by one, and the rest are pooled
     learning_rate: PositiveFloat = 5e-4  # Adam's step size
-    gamma: Fraction = 0.95  # discount factor
-    n_step: PositiveInt = 3  # rewards summed before bootstrapping
+    gamma: Fraction = 0.95  # the discount factor
+    n_step: PositiveInt = 3  # rewards that are summed before bootstrapping
     double_q: bool = True  # the online network selects the next action, as in the paper; it costs a forward pass
-    buffer_size: PositiveInt = 250_000  # steps kept in the replay buffer
+    buffer_size: PositiveInt = 250_000  # steps that the replay buffer holds
     batch_size: PositiveInt = 256  # transitions in one update
     train_frequency: PositiveInt = 32  # steps between updates
     target_network_frequency: PositiveInt = 64  # steps between updates of the target network, which is evaluated
@@ -96,424 +123,552 @@ class Args:
     learning_starts: NonNegativeInt = 5000  # steps before the first update
     start_e: Fraction = 1.0  # epsilon at first
     end_e: Fraction = 0.05  # epsilon after --exploration-steps
-    exploration_steps: PositiveInt = 200_000  # steps over which epsilon decays
-
-    seed: NonNegativeInt = 1  # seed of the worlds, the network and exploration
-    exp_name: str | None = None  # names the run directory and the report's row
-    run_dir: str | None = None  # directory for this run's files (default: a new one under runs/)
-    resume: bool = False  # continue the run in --run-dir, or else the latest one under runs/ with these settings
-    device: str = "cpu"  # cpu, cuda or cuda:N
-    threads: PositiveInt = 1  # CPU threads of the learner and the simulator
-    eval_episodes: PositiveInt = 100  # episodes of the final evaluation
-    eval_e: Fraction = 0.01  # epsilon in evaluation (the paper: 0.001)
-    capture_video: bool = False  # record an evaluation episode as video.mp4
-    checkpoint_seconds: NonNegativeFloat = 120  # time between checkpoints
-    track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "ellm"  # the project for --track
-    wandb_entity: str | None = None  # the team for --track
-    cache_dir: str = "~/.cache/ellm"  # where the models' answers are kept between runs
+    exploration_steps: PositiveInt = 200_000  # the steps over which epsilon decays
 
 
-def get_defaults(args: Args) -> dict[str, Any]:
-    defaults: dict[str, Any] = dict(learning_rate=2e-5, start_e=0.5) if args.mode == "direct" else {}
-    if args.task == "rearrange":
-        defaults.update(total_timesteps=320_000, num_envs=32, gamma=0.98, n_step=5, roam_e=0.06, threshold=0.999)
-        defaults.update(exploration_steps=50_000, fade_steps=256_000, pose_input=True, memory=True)
-    return defaults | get_inherited_flags(args)
+DIRECT_DEFAULTS = dict(learning_rate=2e-5, start_e=0.5, memory=False)
+REARRANGE_DEFAULTS = dict(
+    threshold=0.999,
+    pose_input=True,
+    memory=True,
+    roam_e=0.06,
+    fade_steps=256_000,
+    num_envs=32,
+    total_timesteps=320_000,
+    gamma=0.98,
+    n_step=5,
+    exploration_steps=50_000,
+)
+
+
+# These flags must be as in pretraining. A guide has a memory of its own, so it leaves the learner's inputs free.
+INHERITED_FLAGS = "rules actions scene episode episodes obs encoder threshold hidden_size fovea"
+
+
+def list_inherited_flags(args: Args) -> str:
+    return f"{INHERITED_FLAGS} pose_input memory" if args.mode == "direct" else INHERITED_FLAGS
+
+
+def get_defaults(args: Args) -> dict:
+    defaults = REARRANGE_DEFAULTS if args.task == "rearrange" else {}
+    if args.mode == "direct":
+        defaults = defaults | DIRECT_DEFAULTS
+    return defaults | get_inherited_flags(args.checkpoint, args, f"{list_inherited_flags(args)} data_dir")
 
 
 def check_args(args: Args) -> None:
-    tasks = [*TASKS, "rearrange"]
-    require(args.task in tasks, f"there is no task {args.task}; the tasks are {', '.join(tasks)}")
-    require(args.checkpoint or args.mode == "scratch", f"--mode {args.mode} needs a --checkpoint")
-    require(args.layers == "all" or args.mode == "direct", "--layers goes only with --mode direct")
+    require(args.checkpoint or args.resume or args.mode == "scratch", f"--mode {args.mode} needs a --checkpoint")
+    if args.mode != "direct":
+        require_defaults(args, "layers", "goes only with --mode direct")
+    if args.task == "rearrange":
+        require_defaults(args, "rules actions", "is an option of crafter")
+    else:
+        require(args.task in TASKS, f"there is no task {args.task}; the tasks are {', '.join(TASKS)}, rearrange")
+        require_defaults(args, "scene episode episodes data_dir pose_input memory", "is an option of housekeep")
 
 
-def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Any:
-    envs = simulators.make_envs(args, num_envs, evaluation)
-    return RearrangeTask(envs, args.memory) if args.task == "rearrange" else CrafterTask(envs, TASKS[args.task])
+@exit_on_error(ValueError)
+def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    if args.task in TASKS:
+        envs = CrafterVectorEnv(num_envs, args.rules, args.actions, args.obs, "rgb_array", threads=args.threads)
+        return CrafterTask(envs, TASKS[args.task])
+    return HousekeepVectorEnv(
+        num_envs,
+        args.scene,
+        args.episode,
+        args.data_dir,
+        args.obs,
+        args.episodes,
+        held_out=evaluation,
+        render_mode="rgb_array",
+        threads=args.threads,
+    )
 
 
-# Captioning
-Caption = tuple[str, ...]
-TEMPLATES = dict(visible="You see {}.", target="You face {}.", carried="You have {}.", feelings="You feel {}.")
-TEXT_SIZE = 48  # numbers in the policy's view of a text
+# Captioning: the simulator reports facts, and these functions turn them into words.
+
+Caption = tuple[str, ...]  # one sentence for each fact that holds
+
+TEMPLATES = dict(
+    visible="You see {}.",
+    target="You face {}.",
+    carried="You have {}.",
+    feelings="You feel {}.",
+)
 
 
-def get_facts(info: Info, subjects: dict[str, Sequence[str]]) -> dict[str, np.ndarray]:
-    """Each sentence that a caption can hold, with a mask of the environments in which it is true."""
-    facts: dict[str, np.ndarray] = {}
+def get_facts(info: Info, subjects: dict) -> dict:
+    """Each sentence that a caption can hold, with a mask of the environments in which it is true.
+
+    `info[kind]` has a row for each environment, and `subjects[kind]` names its columns.
+    """
+    facts = {}
     for kind, names in subjects.items():
-        facts.update(zip(map(TEMPLATES[kind].format, names), info[kind].T, strict=True))
+        for name, mask in zip(names, info[kind].T):
+            facts[TEMPLATES[kind].format(name)] = mask
     return facts
 
 
-def caption_states(info: Info, subjects: dict[str, Sequence[str]]) -> list[Caption]:
+def caption_states(info: Info, subjects: dict) -> list[Caption]:
+    """The true sentences of each environment, such as ("You see tree.", "You have wood.")."""
     facts = get_facts(info, subjects)
-    return [tuple(itertools.compress(facts, mask)) for mask in np.array(list(facts.values()), bool).T.tolist()]
+    masks = np.transpose([*facts.values()]).tolist()  # (num_envs, facts)
+    return [tuple(itertools.compress(facts, mask)) for mask in masks]
 
 
-def fit_projection(embeddings: Tensor) -> Tensor:
-    """The principal directions, half whitened: similar texts stay similar, and their differences are easy to read."""
-    variances, directions = torch.linalg.eigh(embeddings.T @ embeddings)
-    projection = (directions / variances.clamp(min=0.01) ** 0.25)[:, -TEXT_SIZE:]
-    return projection / (embeddings @ projection).norm(dim=1).mean()
+@functools.cache
+def list_phrases(objects: tuple, places: tuple) -> ndarray:
+    """Everything that the robot can do. Shape (objects, 1 + places): an object's pick, then each of its placements."""
+    rows = [[f"pick up {name}"] + [f"place {name} on {place}" for place in places] for name in objects]
+    return np.array(rows, object)
 
 
-class TextEncoder:
-    """The frozen sentence encoder and a projection. Any text works; a text outside `vocabulary` is embedded on use."""
-
-    state_names = ("projection",)
-
-    def __init__(self, args: Args, vocabulary: Sequence[str], state: dict[str, Tensor] | None) -> None:
-        self.encoder = SentenceEncoder(args.encoder, args.cache_dir)
-        self.indices = {text: index for index, text in enumerate(vocabulary)}
-        self.embeddings = self.encoder.embed(vocabulary)  # (len(vocabulary), embedding size)
-        self.projection = (state["projection"] if state else fit_projection(Tensor(self.embeddings))).numpy().copy()
-        self.features = self.embeddings @ self.projection  # (len(vocabulary), TEXT_SIZE)
-
-    @functools.lru_cache(2**12)
-    def embed(self, text: str) -> np.ndarray:
-        return self.embeddings[self.indices[text]] if text in self.indices else self.encoder.embed([text])[0]
-
-    def encode_sums(self, captions: list[Caption]) -> np.ndarray:
-        return sum_vectors(captions, lambda text: self.embed(text) @ self.projection, TEXT_SIZE)
+# Housekeep's subgoals are the goals of ellm_dqn_housekeep.py, from the true labels. Crafter's come with each task.
 
 
-# Memory. It is built from the robot's odometry and from what its camera has seen in this episode; there is no map.
-PROBES = np.repeat([0.75, 1.75], 8), np.tile(np.arange(8) * np.pi / 4, 2)  # distances and angles of cells around
-PLACED_SIZE = 12  # inputs that say which objects are placed; more objects share them
-MEMORY_SIZE = 12 + 1 + len(PROBES[0]) + PLACED_SIZE
+class Goals(NamedTuple):
+    texts: list  # for each environment, a tuple such as ("pick up mug", "pick up hat")
+    targets: ndarray  # a mask of the things that those name: (num_envs, places + objects)
 
 
-def estimate_steps(poses: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The steps to a metre from each point if there were no walls, with turns and tilts at half weight."""
-    distances, turns, tilts = compute_offsets(poses, points)
-    return distances.clip(min=1) / STRIDE + 0.5 * (abs(turns) / TURN + abs(tilts) / TILT)
+def list_goals(agent: "Agent", info: Info, accepted: ndarray, is_finished: ndarray) -> Goals:
+    """Empty-handed: pick up any unfinished object that was seen. Otherwise: put it in any accepted place seen so far.
+
+    `accepted` says where things belong, with shape (num_envs, objects, places). `is_finished` masks objects.
+    """
+    carried = info["carried"]  # (num_envs, objects)
+    picks = (agent.memory.lies_on >= 0) & ~is_finished
+    picks[carried.any(1)] = False
+
+    held = carried.argmax(1)
+    placements = accepted[agent.envs.all_indices, held] & agent.memory.get_seen_places()
+    placements[~(carried & ~is_finished).any(1)] = False
+
+    phrases = list_phrases(agent.envs.objects, agent.envs.places)
+    texts = [
+        (*phrases[row, 1:][place_mask], *phrases[:, 0][object_mask])
+        for row, place_mask, object_mask in zip(held, placements, picks)
+    ]
+    return Goals(texts, np.hstack([placements, picks]))
 
 
-class SpatialMemory:
-    """Where each thing was seen, and which floor cells were visited."""
+def mark_targets(obs: ndarray, targets: ndarray) -> ndarray:
+    """Addition, goal marks: whatever a goal names gets one special code in the view, so one skill serves every goal."""
+    is_target_code = np.pad(targets, [(0, 0), (len(SHELL), 0)])  # the first codes are walls, floor and ceiling
+    obs = obs.copy()
+    view = obs[:, :VIEW_SIZE]
+    view[np.take_along_axis(is_target_code, view, 1)] = MAX_CODES
+    return obs
 
-    state_names = ("was_seen", "positions", "visit_counts")
 
-    def __init__(self, args: Args, envs: Any) -> None:
-        self.args, self.env_indices, self.place_count = args, np.arange(envs.num_envs)[:, None], len(envs.places)
-        self.was_seen = np.zeros((envs.num_envs, len(envs.places) + len(envs.objects)), bool)
-        self.positions = np.zeros((*self.was_seen.shape, 3), np.float32)
-        self.visit_counts = np.zeros((envs.num_envs, GRID_SIDE, GRID_SIDE), np.uint8)
-        self.object_codes = 2 * np.eye(PLACED_SIZE)[np.arange(len(envs.objects)) % PLACED_SIZE]
+# Memory. `EpisodeMemory` holds what the robot has seen in this episode, and where it has been. There is no map.
 
-    def update(self, info: Info, targets: np.ndarray) -> None:
-        """Record this state, and select the nearest of the `targets`. Furniture keeps its point nearest the robot."""
-        self.was_seen[info["step"] == 0] = self.visit_counts[info["step"] == 0] = 0
-        envs, things = info["visible"].nonzero()
-        poses, points = info["pose"][envs], info["positions"][envs, things]
-        is_nearer = compute_offsets(poses, points)[0] < compute_offsets(poses, self.positions[envs, things])[0]
-        is_stored = is_nearer | ~self.was_seen[envs, things] | (things >= self.place_count)
-        self.positions[envs[is_stored], things[is_stored]] = points[is_stored]
-        self.was_seen |= info["visible"]
-        cells = self.env_indices, *locate_cells(info["pose"])
-        self.visit_counts[cells] = self.visit_counts[cells].clip(max=254) + 1
+NEIGHBOR_DISTANCES = np.repeat([0.75, 1.75], 8)  # in metres: two rings of eight floor cells around the robot
+NEIGHBOR_ANGLES = np.arange(16) % 8 * np.pi / 4
+PLACED_SIZE = 12  # the inputs that say which objects are placed; more objects share them
+MEMORY_SIZE = TARGET_SIZE + 1 + len(NEIGHBOR_ANGLES) + PLACED_SIZE
 
-        step_counts = np.full(targets.shape, np.inf)
-        step_counts[targets] = estimate_steps(info["pose"][targets.nonzero()[0]], self.positions[targets])
-        self.has_target = targets.any(axis=1)
-        self.target_points = self.positions[self.env_indices[:, 0], step_counts.argmin(axis=1)]
 
-    def encode(self, info: Info, targets: np.ndarray, was_placed: np.ndarray) -> list[np.ndarray]:
-        """Update. Return the pose, a compass to the nearest target, nearby visits, and the placed objects."""
-        self.update(info, targets)
-        distances, turns, tilts = compute_offsets(info["pose"], self.target_points)
-        compass = [np.ones_like(distances), np.log1p(distances), 1 / (0.5 + distances), distances < REACH]
-        compass += [np.sin(turns), np.cos(turns), np.tanh(3 * turns), np.tanh(10 * turns), abs(turns) < TURN / 2]
-        compass += [np.tanh(3 * tilts), np.tanh(10 * tilts), abs(tilts) < TILT / 2]
-        here = np.log(self.visit_counts[self.env_indices, *locate_cells(info["pose"])], dtype=np.float32) / 2
-        around = self.visit_counts[self.env_indices, *locate_cells(info["pose"], *PROBES)] > 0
-        features = [np.multiply(compass, self.has_target).T, here, around, was_placed @ self.object_codes]
-        return ([encode_pose(info["pose"])] if self.args.pose_input else []) + (features if self.args.memory else [])
+def locate_nearest_targets(memory: EpisodeMemory, poses: ndarray, targets: ndarray) -> ndarray:
+    """For each robot, the remembered position of the target that it could reach in the fewest steps."""
+    step_counts = np.full(targets.shape, np.inf)
+    step_counts[targets] = estimate_steps(poses[targets.nonzero()[0]], memory.positions[targets])
+    return memory.positions[memory.envs.all_indices, step_counts.argmin(1)]
+
+
+def encode_memory(agent: "Agent", poses: ndarray, targets: ndarray, was_placed: ndarray) -> list:
+    """Addition, episodic memory as input: the pose, the nearest target, nearby visits, and the placed objects."""
+    memory = agent.memory
+    features = [encode_pose(poses)] if agent.args.pose_input else []
+    if agent.args.memory:
+        target_features = encode_target(poses, locate_nearest_targets(memory, poses, targets))
+        target_features[~targets.any(1)] = 0
+        log_visit_count = np.log(memory.count_visits(poses), dtype=np.float32) / 2
+        neighbor_visits = memory.count_visits(poses, NEIGHBOR_DISTANCES, NEIGHBOR_ANGLES) > 0
+        object_codes = np.resize(2 * np.eye(PLACED_SIZE), (was_placed.shape[1], PLACED_SIZE))
+        features += [target_features, log_visit_count, neighbor_visits, was_placed @ object_codes]
+    return features
 
 
 def count_features(args: Args) -> int:
     return 2 * TEXT_SIZE + POSE_SIZE * args.pose_input + MEMORY_SIZE * args.memory
 
 
-class InputEncoder:
-    """The policy's inputs, as the ELLM script of this environment builds them, with subgoals in place of goals."""
-
-    def __init__(self, args: Args, envs: Any, checkpoint: dict[str, Any]) -> None:
-        self.args, self.subjects = args, envs.subjects
-        self.memory = SpatialMemory(args, envs) if args.task == "rearrange" else None
-        facts = list(get_facts(envs.reset(seed=0)[1], envs.subjects))
-        self.caption_encoder = TextEncoder(args, facts, checkpoint.get("caption_encoder"))
-        self.phrase_encoder = TextEncoder(args, envs.phrases, checkpoint.get("phrase_encoder"))
-
-    @functools.lru_cache(2**14)
-    def encode_subgoals(self, subgoals: tuple[str, ...]) -> np.ndarray:
-        embeddings = self.phrase_encoder.embeddings
-        cosines = (embeddings[[self.phrase_encoder.indices[goal] for goal in subgoals]] @ embeddings.T).round(5)
-        features = cosines.max(axis=0, initial=0, where=cosines >= self.args.threshold) @ self.phrase_encoder.features
-        return features / max(len(subgoals), 1) ** 0.5 if self.args.task == "rearrange" else features
-
-    def build_inputs(self, obs: np.ndarray, info: Info, flags: dict[str, Any] | None = None) -> tuple[Tensor, Tensor]:
-        """A pretrained policy is shown only the inputs that its `flags` gave it."""
-        flags = flags or dict(caption_input=True, goal_input=True, goal_marks=self.args.task == "rearrange")
-        text, device = np.zeros((len(obs), 2 * TEXT_SIZE), np.float32), self.args.device
-        if flags["caption_input"]:
-            text[:, :TEXT_SIZE] = self.caption_encoder.encode_sums(caption_states(info, self.subjects))
-        if flags.get("goal_input"):
-            text[:, TEXT_SIZE:] = list(map(self.encode_subgoals, info["subgoals"]))
-        if flags.get("goal_input") and flags.get("goal_marks") and self.args.obs == "symbolic":
-            view, rest = np.hsplit(obs, [VIEW_SIZE])
-            is_target = np.take_along_axis(np.pad(info["subgoal_targets"], [(0, 0), (len(SHELL), 0)]), view, axis=1)
-            obs = np.hstack([np.where(is_target, MAX_CODES, view), rest])
-        if self.memory:
-            text = np.hstack([text, *self.memory.encode(info, info["subgoal_targets"], info["is_placed"])])
-        return torch.tensor(flatten_observations(obs)).to(device), torch.tensor(text).half().to(device)
+# Reward: the task's own, and this cost.
 
 
-# Replay
-class ReplayBuffer:
-    """A ring of steps on the device. Each observation is stored once: its successor is `num_envs` rows further."""
-
-    state_names = ("step_count", "filled_columns")
-
-    def __init__(self, args: Args, obs: Tensor, feature_count: int = 2 * TEXT_SIZE) -> None:
-        self.args, self.step_count = args, 0
-        self.capacity = args.buffer_size // args.num_envs * args.num_envs
-        require(self.capacity > args.num_envs * args.n_step, "--buffer-size must exceed --num-envs times --n-step")
-        require_memory(self.capacity * (obs[0].nbytes + 2 * feature_count + 14), "--buffer-size", args.device)
-        allocate = functools.partial(torch.empty, self.capacity, device=args.device)
-        self.obs, self.text = allocate(obs.shape[1], dtype=obs.dtype), allocate(feature_count, dtype=torch.float16)
-        self.actions, self.rewards = allocate(dtype=torch.int64), allocate(dtype=torch.float32)
-        self.terminations, self.truncations = allocate(dtype=torch.int8), allocate(dtype=torch.int8)
-        self.columns = self.obs, self.text, self.actions, self.rewards, self.terminations, self.truncations
-
-    @property
-    def filled_columns(self) -> list[Tensor]:
-        return [column[: self.step_count] for column in self.columns]
-
-    def add(self, *values: Any) -> None:
-        start = self.step_count % self.capacity
-        for column, value in zip(self.columns, values, strict=True):
-            column[start : start + self.args.num_envs] = torch.as_tensor(value)
-        self.step_count += self.args.num_envs
-
-    def sample_rows(self, rng: np.random.Generator) -> Tensor:
-        """Uniform rows. --rare-share of them become rows shortly before the best rewards in 16 further batches."""
-        args, oldest = self.args, max(0, self.step_count - self.capacity)
-        draws = rng.integers(oldest, self.step_count - args.num_envs * args.n_step, 17 * args.batch_size)
-        rows, candidates = torch.as_tensor(draws, device=args.device).tensor_split([args.batch_size])
-        count = int(args.batch_size * args.rare_share)
-        lags = torch.as_tensor(args.num_envs * rng.integers(2 * args.n_step, size=count), device=args.device)
-        best = candidates[self.rewards[candidates % self.capacity].topk(count).indices]
-        rows[:count] = (best - lags).clip(min=oldest)
-        return rows % self.capacity
-
-    def sample(self, rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """N-step transitions. A sum includes a terminal step. It omits a truncated one, which has no successor here."""
-        args, stride, rows = self.args, self.args.num_envs, self.sample_rows(rng)
-        offsets = torch.arange(args.n_step, device=args.device)
-        window = (rows[:, None] + stride * offsets) % self.capacity  # (batch_size, n_step)
-        terminations = self.terminations[window]
-        is_summed = terminations.cumsum(1) - terminations + self.truncations[window].cumsum(1) == 0
-        returns = (self.rewards[window] * is_summed * args.gamma**offsets).sum(1)
-        discounts = args.gamma ** is_summed.sum(1) * (1 - (terminations * is_summed).sum(1))
-        next_rows = (rows + stride * is_summed.sum(1)) % self.capacity
-        inputs = [column.index_select(0, index) for index in (rows, next_rows) for column in (self.obs, self.text)]
-        return *inputs, self.actions[rows], returns, discounts, is_summed[:, 0]
+def compute_idle_costs(agent: "Agent", actions: ndarray, was_useful: ndarray) -> ndarray:
+    """Addition, an action penalty: most actions do nothing, and a greedy policy would get stuck on them."""
+    is_move = np.isin(actions, agent.envs.moves)
+    return np.where(is_move | was_useful, 0, agent.args.idle_cost)
 
 
-# Network
-CELL_SIZE = 16  # numbers that describe one cell of the view
+# Network. The paper has a Nature CNN on four grey frames. This one reads a single view cell by cell, for speed.
+
+CELL_SIZE = 16  # the numbers that describe one cell of the view
 
 
-def build_pooling_matrix(shape: tuple[int, int], fovea: int) -> Tensor:
-    """Weights that sum the view's cells: each near cell alone, then the four sides and the four corners."""
-    i, j = np.indices(shape).reshape(2, -1) - np.array(shape)[:, None] // 2
-    distance = abs(i) + abs(j)
-    sides = [offset.clip(min=0) / distance.clip(min=1) ** 1.5 for offset in (i, -i, j, -j)]
-    quadrants = [(a > 0) & (b > 0) & (distance > fovea) for a in (i, -i) for b in (j, -j)]
-    corners = [1.5 * quadrant / distance.clip(min=1) for quadrant in quadrants]
-    return torch.tensor(np.vstack([np.eye(len(i))[distance <= fovea], sides, corners]), dtype=torch.float32)
+class Inputs(NamedTuple):
+    obs: ndarray  # from `QNetwork.preprocess`
+    text: ndarray  # the embeddings
+
+
+def build_pooling(shape: tuple, fovea: int) -> Tensor:
+    """Addition, foveated pooling: what is learned about one far cell then holds for its neighbours too.
+
+    Returns the weights with which each region sums the view's cells. Shape (regions, cells).
+    """
+    center = np.array(shape)[:, None] // 2
+    x, y = np.indices(shape).reshape(2, -1) - center  # each cell's offset from the agent
+    distance = np.maximum(abs(x) + abs(y), 1)
+
+    regions = [*np.eye(len(x))[distance <= fovea]]  # each near cell alone
+    for offset in x, -x, y, -y:  # the four sides, in which nearer cells count more
+        regions.append(offset.clip(0) / distance**1.5)
+    for column, row in itertools.product((x, -x), (y, -y)):  # the four far corners
+        is_inside = (column > 0) & (row > 0) & (distance > fovea)
+        regions.append(1.5 * is_inside / distance)
+    return nn.Buffer(Tensor(np.array(regions)), persistent=False)
+
+
+class SymbolicEncoder(nn.Module):
+    """Embeds the code of each cell in view. The numbers after the view are counts, such as the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape, args.fovea)
+        self.cell = nn.Embedding(envs.code_count, CELL_SIZE)
+        self.cell.weight.data *= 0.2
+        self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
+
+    def forward(self, obs: Tensor) -> Tensor:
+        codes, counts = obs.tensor_split([self.pooling.shape[1]], 1)  # split after the view's cells
+        regions = embed_and_pool(self.cell, codes, self.pooling)  # a fast `self.pooling @ self.cell(codes)`
+        return torch.hstack([regions.flatten(1), counts.float().log1p()])
+
+
+class PixelEncoder(nn.Module):
+    """Encodes each 7x7 tile of the frame with the same small MLP. The tiles after the view show the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape[::-1], args.fovea)
+        self.cell = nn.Sequential(
+            nn.Linear(TILE**2, 32),
+            nn.ReLU(),
+            nn.Linear(32, CELL_SIZE),
+        )
+
+    @staticmethod
+    def preprocess(frames: ndarray) -> ndarray:
+        """Addition, colour subsampling: one colour of each pixel is enough, and replay needs a third of the memory."""
+        channels = np.indices((TILE, TILE)).sum(0).ravel() % 3  # red, green and blue in diagonal stripes
+        return frames.reshape(len(frames), -1).take(3 * TILE_PIXELS + channels, axis=1)  # (batch, tiles, pixels)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        cells = self.cell(tiles / 40 - 2)  # the pixels are scaled to about [-2, 4]
+        view, inventory = cells.tensor_split([self.pooling.shape[1]], 1)
+        return torch.hstack([self.pooling @ view, inventory]).flatten(1)
 
 
 class QNetwork(nn.Module):
-    """Encodes every cell with the same weights, then the view, the rest and the text with a duelling MLP."""
+    """A duelling MLP on the encoded observation and the text."""
 
-    def __init__(self, args: Args, envs: Any, feature_count: int = 2 * TEXT_SIZE) -> None:
+    def __init__(self, args: Args, envs: Envs, text_size: int) -> None:
         super().__init__()
-        self.is_pixels, self.cell_count, width = envs.is_pixels, envs.cell_count, args.hidden_size
-        view_shape = envs.view_shape[::-1] if self.is_pixels else envs.view_shape
-        self.pooling = nn.Buffer(build_pooling_matrix(view_shape, args.fovea), persistent=False)
-        if self.is_pixels:
-            self.cell: Any = nn.Sequential(nn.Linear(TILE * TILE, 32), nn.ReLU(inplace=True), nn.Linear(32, CELL_SIZE))
-            rest_size = (9 * 9 - self.cell_count) * CELL_SIZE
-        else:
-            self.cell = CodeEmbedding(envs.code_count, CELL_SIZE)
-            self.cell.weight.data *= 0.2
-            self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
-            rest_size = envs.single_observation_space.shape[0] - self.cell_count
+        self.encoder = PixelEncoder(args, envs) if envs.is_pixels else SymbolicEncoder(args, envs)
+        self.preprocess = getattr(self.encoder, "preprocess", np.asarray)  # applied before replay stores the input
+        example = self.preprocess(envs.get_observation()[0])
+        feature_count = self.encoder(torch.tensor(example)).shape[1]
+
+        width = args.hidden_size
         self.body = nn.Sequential(
-            *(nn.Linear(len(self.pooling) * CELL_SIZE + rest_size + feature_count, width), nn.LayerNorm(width)),
-            *(nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
+            nn.Linear(feature_count + text_size, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
         )
-        self.head = nn.Linear(width, 1 + int(envs.single_action_space.n))
-        self.head.weight.data *= 0.01
-        self.head.bias.data *= 0
+        self.head = nn.Linear(width, 1 + len(envs.action_names))
+        self.head.weight.data *= 0.01  # so that every Q-value starts near 0
 
-    def forward(self, obs: Tensor, text: Tensor) -> Tensor:
-        if self.is_pixels:
-            tiles = obs.view(-1, TILE * TILE).float().sub_(80).div_(40)  # to about [-2, 4]
-            view, rest = self.cell(tiles).view(len(obs), -1, CELL_SIZE).tensor_split([self.cell_count], dim=1)
-        else:
-            view, rest = self.cell(obs[:, : self.cell_count].long()), obs[:, self.cell_count :].float().log1p()
-        output = self.head(self.body(torch.cat([(self.pooling @ view).flatten(1), rest.flatten(1), text], dim=1)))
-        value, advantages = output[:, :1], output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
-        return advantages + (value - advantages.mean(dim=1, keepdim=True))
+    def forward(self, inputs: Inputs) -> Tensor:
+        obs, text = to_tensors(self, *inputs)
+        features = torch.hstack([self.encoder(obs), text])
+        output = self.head(self.body(features))
+        value = output[:, :1]
+        advantages = output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
+        return advantages + (value - advantages.mean(1, keepdim=True))
 
 
-@torch.no_grad()
-def select_actions(q_network: QNetwork, obs: Tensor, text: Tensor) -> Tensor:
-    return q_network(obs, text).argmax(dim=1)
+# Replay
+
+CANDIDATE_BATCHES = 16  # `insert_rare_steps` searches this many batches of steps
 
 
-def load_pretrained_weights(args: Args, network: QNetwork, pretrained: dict[str, Any]) -> None:
-    """Start from the pretrained weights, and freeze those that --layers leaves out."""
-    network.load_state_dict(pretrained["target_network"])
-    network.requires_grad_(False)
-    layers = {"all": network, "heads": nn.Sequential(network.body[3:], network.head), "last": network.head}
-    layers[args.layers].requires_grad_(True)
+class Batch(NamedTuple):
+    inputs: Inputs
+    next_inputs: Inputs
+    actions: ndarray
+    returns: ndarray  # the discounted sum of up to --n-step rewards
+    discounts: ndarray  # the factor of the value that follows those rewards, which is 0 after a termination
 
 
-# Exploration
-def compute_schedules(args: Args, step: int) -> tuple[float, float]:
-    """The factor of everything that decays to --fade-to, and epsilon."""
-    decay = float(np.interp(step, [0, args.fade_steps], [1, args.fade_to]))
-    return decay, float(np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e]))
+class ReplayBuffer(RingBuffer):
+    """Each observation is stored once, as the same environment's next one is `num_envs` steps further."""
+
+    def sample(self) -> Batch:
+        """A batch of n-step transitions."""
+        args = self.args
+        obs, text, actions, rewards, terminated, truncated = self.get_columns()
+        steps = self.draw_steps(args.batch_size)  # uniformly
+        self.insert_rare_steps(steps, rewards)
+
+        # What follows a time limit is another episode. So that step is not learned from, and a sum stops before it.
+        rows = steps % self.capacity
+        rows = next_rows = rows[~truncated[rows]]
+        returns = np.zeros(len(rows))
+        discounts = np.ones(len(rows))
+        for _ in range(args.n_step):
+            is_summed = ~truncated[next_rows]  # at a time limit, `next_rows` stays where it is
+            returns += is_summed * discounts * rewards[next_rows]
+            discounts[is_summed] *= args.gamma
+            discounts[terminated[next_rows]] = 0
+            next_rows = (next_rows + is_summed * args.num_envs) % self.capacity
+
+        inputs = Inputs(obs[rows], text[rows])
+        next_inputs = Inputs(obs[next_rows], text[next_rows])
+        return Batch(inputs, next_inputs, actions[rows], returns, discounts)
+
+    def insert_rare_steps(self, steps: ndarray, rewards: ndarray) -> None:
+        """Addition, reward-prioritised replay: a step is replayed about once, so a rare success would teach little.
+
+        Replaces --rare-share of `steps` by steps shortly before the highest rewards among many uniform candidates.
+        """
+        count = int(len(steps) * self.args.rare_share)
+        candidates = self.draw_steps(CANDIDATE_BATCHES * len(steps))
+        ranking = np.argsort(-rewards[candidates % self.capacity])
+        lags = self.args.num_envs * self.rng.integers(2 * self.args.n_step, size=count)
+        steps[:count] = np.maximum(candidates[ranking[:count]] - lags, self.get_oldest_step())
 
 
-class Explorer:
-    """Epsilon-greedy actions, and random moves that are repeated for 2 to 11 steps."""
+# Exploration. Each `sample_` function replaces some of the greedy actions, in place. Evaluation uses none of them.
 
-    state_names = ("repeated_moves", "remaining_steps")
 
-    def __init__(self, envs: Any, rng: np.random.Generator) -> None:
-        self.envs, self.rng = envs, rng
-        self.repeated_moves, self.remaining_steps = np.zeros((2, envs.num_envs), np.int64)
+def compute_schedules(args: Args, step: int) -> tuple:
+    """Epsilon, and (addition, linear decay) the factor that lowers the learning rate and the exploration rates."""
+    decay = np.interp(step, [0, args.fade_steps], [1, args.fade_to])
+    epsilon = np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e])
+    return epsilon, decay
 
-    def sample_random_actions(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        random_actions = self.rng.integers(self.envs.single_action_space.n, size=len(actions))
-        return np.where(self.rng.random(len(actions)) < epsilon, random_actions, actions)
 
-    def sample_repeated_moves(self, actions: np.ndarray, probability: float) -> np.ndarray:
-        starts = (self.remaining_steps == 0) & (self.rng.random(len(actions)) < probability)
-        self.repeated_moves[starts] = self.rng.choice(self.envs.moves, starts.sum())
-        self.remaining_steps[starts] = self.rng.integers(2, 12, starts.sum())
-        is_repeating = self.remaining_steps > 0
-        self.remaining_steps[is_repeating] -= 1
-        return np.where(is_repeating, self.repeated_moves, actions)
+def select_envs(agent: "Agent", probability: float) -> ndarray:
+    """The indices of the environments that explore in this step, each with this probability."""
+    return np.flatnonzero(agent.rng.random(agent.envs.num_envs) < probability)
+
+
+def sample_random_actions(agent: "Agent", actions: ndarray, epsilon: float) -> None:
+    """Epsilon-greedy, which is all that the paper uses."""
+    indices = select_envs(agent, epsilon)
+    actions[indices] = agent.rng.integers(len(agent.envs.action_names), size=len(indices))
+
+
+def sample_repeated_moves(agent: "Agent", actions: ndarray, plans: dict, probability: float) -> None:
+    """Addition, temporally extended epsilon-greedy (Dabney et al., ICLR 2021): single random steps seldom lead far.
+
+    `plans` maps the index of an environment to the rest of its 2 to 11 equal moves.
+    """
+    for index in select_envs(agent, probability):
+        move = agent.rng.choice(agent.envs.moves)
+        plans[index] = [move] * agent.rng.integers(2, 12)
+    for index, moves in plans.items():
+        if moves:
+            actions[index] = moves.pop()
+
+
+def sample_guided_actions(agent: "Agent", actions: ndarray, guide_q_values: Tensor, epsilon: float) -> None:
+    """The paper's guided exploration: the pretrained policy selects --guide-e of the exploratory actions."""
+    exploratory_actions = guide_q_values.argmax(1).numpy(force=True)
+    sample_random_actions(agent, exploratory_actions, 1 - agent.args.guide_e)
+    indices = select_envs(agent, epsilon)
+    actions[indices] = exploratory_actions[indices]
 
 
 # Update
-def update_q_network(args: Args, q_network: Any, target_network: Any, optimizer: Any, batch: Any) -> dict[str, Tensor]:
-    """One step of DQN. With --double-q, the target network values the next action but does not select it."""
-    obs, text, next_obs, next_text, actions, returns, discounts, is_valid = batch
-    q_values = q_network(obs, text)
-    q_taken = q_values.gather(1, actions[:, None])[:, 0]
+
+
+def update_q_network(args: Args, q_network: QNetwork, target_network: QNetwork, optimizer: Adam, batch: Batch) -> dict:
+    """One step of DQN. With --double-q, the online network selects the next action."""
+    actions, returns, discounts = to_tensors(q_network, batch.actions, batch.returns, batch.discounts)
+    rows = torch.arange(len(actions))
+    q_values = q_network(batch.inputs)  # (batch, actions)
+    q_taken = q_values[rows, actions]
     with torch.no_grad():
-        next_q_values = target_network(next_obs, next_text)
-        next_actions = (q_network(next_obs, next_text) if args.double_q else next_q_values).argmax(dim=1)
-        td_target = returns + discounts * next_q_values.gather(1, next_actions[:, None])[:, 0]
-        td_target -= args.action_gap * (q_values.amax(dim=1) - q_taken)  # advantage learning
-    loss = (is_valid * F.huber_loss(q_taken, td_target, reduction="none")).mean()
+        next_q_values = target_network(batch.next_inputs)
+        selector_values = q_network(batch.next_inputs) if args.double_q else next_q_values
+        td_target = returns + discounts * next_q_values[rows, selector_values.argmax(1)]
+        # Addition, advantage learning (Bellemare et al., AAAI 2016): it widens the gap to the second-best action.
+        td_target -= args.action_gap * (q_values.amax(1) - q_taken)
+    loss = nn.functional.huber_loss(q_taken, td_target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return {"losses/td_loss": loss.detach(), "losses/q_values": q_taken.detach().mean()}
+    return {"losses/td_loss": loss.item(), "losses/q_values": q_taken.mean().item()}
 
 
-@torch.no_grad()
-def update_target_network(target_network: QNetwork, q_network: QNetwork, tau: float) -> None:
-    for target, online in zip(target_network.parameters(), q_network.parameters(), strict=True):
-        target.lerp_(online, tau)
+def freeze_layers(network: nn.Module, layers: str) -> None:
+    """Leave only the last layer trainable, or the last two, or all. Each layer starts with its weight matrix."""
+    weights = [*network.parameters()]
+    layer_starts = [index for index, weight in enumerate(weights) if weight.ndim > 1]
+    first_layer = dict(all=0, heads=-2, last=-1)[layers]
+    for weight in weights[: layer_starts[first_layer]]:
+        weight.requires_grad = False
 
 
-# Evaluation and training
+# The agent, and training
 
 
-def load_policy(args: Args, checkpoint: dict[str, Any], num_envs: int) -> tuple[Any, Policy]:
+class Agent(Stateful):
+    """The learner. `guide` is the pretrained agent's checkpoint, which is saved with it."""
+
+    def __init__(self, args: Args, envs: Envs, guide: dict) -> None:
+        self.args = args
+        self.envs = envs
+        self.guide = guide
+        self.rng = np.random.default_rng(args.seed)
+
+        encoder = SentenceEncoder(args.encoder, args.cache_dir)
+        facts = get_facts(envs.get_observation()[1], envs.subjects)
+        phrases = PHRASES
+        if args.task == "rearrange":
+            phrases = tuple(list_phrases(envs.objects, envs.places).flat)
+            self.memory = EpisodeMemory(envs, args.memory)
+        self.caption_encoder = TextProjection(encoder, facts)
+        self.phrase_encoder = TextProjection(encoder, phrases)
+        self.target_network = QNetwork(args, envs, count_features(args)).to(args.device)
+
+        self._pretrained = None
+        if args.mode == "direct" and guide:  # the pretraining script supplies the network and the captions
+            self._pretrained = load_pretrained_policy(guide, args.script, self)
+            self.target_network = self._pretrained.target_network
+            self.caption_encoder = self._pretrained.caption_encoder
+            self.phrase_encoder = getattr(self._pretrained, "phrase_encoder", self.phrase_encoder)
+
+    @cache_method
+    def encode_goals(self, goals: tuple) -> ndarray:
+        """The summed embeddings of the phrases that the goals match, scaled as the pretraining script scales them."""
+        cosines = self.phrase_encoder.compute_cosines(goals)  # (goals, phrases)
+        weights = cosines.max(0, initial=0, where=cosines >= self.args.threshold)
+        scale = max(len(goals), 1) ** 0.5 if self.args.task == "rearrange" else 1
+        return self.phrase_encoder.encode_weighted(weights) / scale
+
+    def observe(self, obs: ndarray, info: Info) -> tuple:
+        """The captions, the subgoals, and the inputs that ELLM would build with these subgoals as its goals."""
+        captions = (
+            self._pretrained(obs, info).captions if self._pretrained else caption_states(info, self.envs.subjects)
+        )
+        memory_features = []
+        if self.args.task == "rearrange":
+            correct = info["truth"]["correct"]
+            self.memory.update(info)
+            is_tidy = self.memory.find_objects_on(correct)
+            subgoals, targets = list_goals(self, info, correct, is_tidy)
+            memory_features = encode_memory(self, info["pose"], targets, is_tidy)
+            if self.args.obs == "symbolic":
+                obs = mark_targets(obs, targets)
+        else:
+            subgoals = [*map(tuple, info["subgoals"])]
+
+        caption_features = [*map(self.caption_encoder.encode_sum, captions)]
+        goal_features = [*map(self.encode_goals, subgoals)]
+        text = np.hstack([caption_features, goal_features, *memory_features])
+        return captions, subgoals, Inputs(self.target_network.preprocess(obs), text.astype(np.float16))
+
+    def __call__(self, obs: ndarray, info: Info) -> Decision:
+        captions, subgoals, inputs = self.observe(obs, info)
+        return Decision(self.target_network(inputs), captions, subgoals)
+
+
+def load_policy(args: Args, checkpoint: dict, num_envs: int) -> Agent:
+    """The checkpoint's agent, in evaluation environments of its own. Every tool loads an agent through this."""
     envs = make_envs(args, num_envs, evaluation=True)
-    encoder, subjects = InputEncoder(args, envs, checkpoint), envs.subjects
-    q_network = QNetwork(args, envs, count_features(args)).to(args.device)
-    q_network.load_state_dict(checkpoint["target_network"])
-
-    def decide(obs: np.ndarray, info: Info) -> Decision:
-        return Decision(q_network(*encoder.build_inputs(obs, info)), caption_states(info, subjects), info["subgoals"])
-
-    return envs, decide
+    envs.reset(seed=0)
+    return restore_agent(Agent(args, envs, checkpoint.get("guide", {})), checkpoint)
 
 
-def main(args: Args) -> dict[str, Any]:
-    with Run(SCRIPT, args, f"{args.task}_{args.mode}") as run:
+def main(args: Args) -> dict:
+    env_name = "crafter" if args.task in TASKS else "housekeep"
+    with Run(args, env_name, f"{args.task}_{args.mode}") as run:
         check_args(args)
-        rng, progress = np.random.default_rng(args.seed), TaskProgress()
         envs = make_envs(args, args.num_envs)
-        pretrained = load_pretrained(args, envs, run.checkpoint)
-        encoder = InputEncoder(args, envs, run.checkpoint or pretrained)
-        obs, info = envs.reset(seed=get_world_seeds(args.seed, range(args.num_envs)))
-        replay_buffer = ReplayBuffer(args, torch.as_tensor(flatten_observations(obs)), count_features(args))
-        q_network = QNetwork(args, envs, count_features(args)).to(args.device)
-        if args.mode == "direct":
-            load_pretrained_weights(args, q_network, pretrained)
-        guide, guide_components = load_guide(args, pretrained, q_network, encoder.build_inputs)
-        target_network = copy.deepcopy(q_network).requires_grad_(False)
-        optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)
-        update = CapturedUpdate(update_q_network, args, q_network, target_network, optimizer)  # a CUDA graph on a GPU
-        explorer = Explorer(envs, rng)
-        components = dict(q_network=q_network, target_network=target_network, optimizer=optimizer, rng=rng, task=envs)
-        components.update(replay_buffer=replay_buffer, explorer=explorer, task_progress=progress)
-        components.update(caption_encoder=encoder.caption_encoder, phrase_encoder=encoder.phrase_encoder)
-        run.start(envs, components | guide_components | dict(memory=encoder.memory), guide=pretrained)
-        obs, info = envs.get_observation()
-        losses: dict[str, Tensor] = {}
+        obs, info = envs.reset(seed=run.world_seeds)
+        agent = Agent(args, envs, read_pretrained(args.checkpoint, run, envs, list_inherited_flags(args)))
+        target_network = agent.target_network
+        q_network = copy.deepcopy(target_network)
+        freeze_layers(q_network, args.layers)
+        optimizer = Adam(q_network.parameters(), args.learning_rate, fused=True)
+        replay_buffer = ReplayBuffer(args, q_network.preprocess(obs), count_features(args))
+        plans: dict = {}  # of `sample_repeated_moves`
+        progress = TaskProgress()
 
-        while run.global_step < args.total_timesteps and not run.stop_requested:
-            # As in the paper, a guided agent waits for its first reward. One without a guide would wait for ever.
-            is_waiting = args.mode == "guided" and not progress.first_reward_step
-            start_step = progress.first_reward_step if args.mode == "guided" else 0
-            decay, epsilon = compute_schedules(args, 0 if is_waiting else run.global_step - start_step)
-            inputs = encoder.build_inputs(obs, info)
-            actions = select_actions(q_network, *inputs).cpu().numpy()
-            exploratory = explorer.sample_random_actions(actions, epsilon=1)
-            if args.mode == "guided":
-                exploratory = explorer.sample_random_actions(guide(obs, info).cpu().numpy(), epsilon=1 - args.guide_e)
-            actions = np.where(rng.random(args.num_envs) < epsilon, exploratory, actions)
-            actions = explorer.sample_repeated_moves(actions, decay * args.roam_e)
-            next_obs, rewards, terminations, truncations, next_info = envs.step(actions)
-            is_idle = ~next_info["final_info"]["action"]["took_effect"] & ~np.isin(actions, envs.moves)
-            replay_buffer.add(*inputs, actions, rewards - args.idle_cost * is_idle, terminations, truncations)
+        # The guide runs in the script that trained it. In Crafter, an ELLM guide finds the subgoals in `info`, as in
+        # the paper. Any other guide keeps its own goals and memory, and so never sees Housekeep's true labels.
+        guide = None
+        if args.mode == "guided":
+            guide = load_pretrained_policy(agent.guide, args.script, agent)
+
+        # This restores the agent and the other components if the run is resumed, and saves them from now on.
+        obs, info = run.start(
+            agent,
+            q_network=q_network,
+            optimizer=optimizer,
+            replay_buffer=replay_buffer,
+            plans=plans,
+            task_progress=progress,
+            guide_policy=guide,
+        )
+
+        while run.is_training():
+            # As in the paper, a guided agent's learning and schedules start at its first reward.
+            step = progress.count_steps_since_reward(run.global_step) if guide else run.global_step
+            epsilon, decay = compute_schedules(args, step)
+            with torch.no_grad():
+                inputs = agent.observe(obs, info)[2]
+                actions = q_network(inputs).argmax(1).numpy(force=True)
+                if guide:
+                    sample_guided_actions(agent, actions, guide(obs, info).q_values, epsilon)
+                else:
+                    sample_random_actions(agent, actions, epsilon)
+            sample_repeated_moves(agent, actions, plans, decay * args.roam_e)
+            obs, rewards, terminations, truncations, info = envs.step(actions)
+
+            idle_costs = compute_idle_costs(agent, actions, info["final_info"]["action"]["took_effect"])
+            total_rewards = rewards - idle_costs
+            replay_buffer.add(*inputs, actions, total_rewards, terminations, truncations)
             progress.record_rewards(rewards, replay_buffer.step_count)
 
-            if replay_buffer.step_count > max(args.learning_starts, args.num_envs * args.n_step) and not is_waiting:
+            charts = {"charts/epsilon": epsilon}
+            if step and replay_buffer.holds_more_than(args.learning_starts):
                 optimizer.param_groups[0]["lr"] = decay * args.learning_rate
                 for _ in range(run.count_period_crossings(args.train_frequency)):
-                    losses = update(replay_buffer.sample(rng))
+                    batch = replay_buffer.sample()
+                    charts |= update_q_network(args, q_network, target_network, optimizer, batch)
                 for _ in range(run.count_period_crossings(args.target_network_frequency)):
-                    update_target_network(target_network, q_network, args.tau)
+                    for target, online in zip(target_network.parameters(), q_network.parameters()):
+                        target.data.lerp_(online.data, args.tau)
 
             if run.count_period_crossings(args.eval_frequency):
-                success_rate = compute_success_rate(args, functools.partial(load_policy, args, run.build_checkpoint()))
+                success_rate = run.measure_success_rate(load_policy)
                 progress.evaluations.append([replay_buffer.step_count, success_rate])
                 run.writer.add_scalar("charts/evaluation_success_rate", success_rate, replay_buffer.step_count)
-            if run.finish_iteration(rewards, rewards, next_info):  # true every 10,000 steps
-                for tag, value in ({"charts/epsilon": epsilon} | losses | run.pop_episode_charts()).items():
+            if run.finish_iteration(info, rewards, total_rewards, idle_cost=idle_costs):
+                for tag, value in (charts | run.pop_charts()).items():  # every 10,000 steps
                     run.writer.add_scalar(tag, value, run.global_step)
-            obs, info = next_obs, next_info
 
-        results = evaluate_policy(args, functools.partial(load_policy, args, run.finish_training()), run.directory)
-        return run.write_summary(results | progress.summarize(args.task, results["success_rate"]))
+        results = run.evaluate(load_policy)
+        return run.write_summary(progress.summarize(args.task, results))
 
 
 if __name__ == "__main__":
-    main(parse_args(Args, get_defaults=get_defaults))
+    main(parse_args(Args, get_defaults))

@@ -1,76 +1,94 @@
 """APT, a baseline: pretrain a DQN agent to spread its states out (Liu and Abbeel, NeurIPS 2021).
 
-A step earns more the further the next state lies from its nearest neighbours in replay, in contrastive features.
-
     python baselines/apt_dqn.py --seed 1
     python baselines/apt_dqn.py --seed 1 --env housekeep
+
+A step earns more the further the next state lies from its nearest neighbours in replay, in contrastive features.
+The captions, network, replay and update are those of ellm_dqn_crafter.py, so only the reward is new here.
 """
 
 import copy
-import dataclasses
-import functools
 import itertools
-import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor, nn
+from torch.optim import Adam
 
-from ellm_envs.frames import TILE, flatten_observations
+from ellm_envs.crafter.env import CrafterVectorEnv
+from ellm_envs.crafter_names import ACTION_NAMES
+from ellm_envs.frames import TILE, TILE_PIXELS
+from ellm_envs.housekeep.env import HousekeepVectorEnv
 from ellm_envs.housekeep.odometry import POSE_SIZE, encode_pose
-from ellm_utils.acceleration import CapturedUpdate, CodeEmbedding, sum_vectors
+from ellm_utils.acceleration import embed_and_pool, to_tensors
+from ellm_utils.buffers import RingBuffer
 from ellm_utils.cache import SentenceEncoder
-from ellm_utils.cli import require, require_memory
-from ellm_utils.evaluation import Decision, Policy, evaluate_policy, get_world_seeds
-from ellm_utils.ranges import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveFraction, PositiveInt
+from ellm_utils.cli import exit_on_error, require, require_defaults
+from ellm_utils.evaluation import Decision, Envs, Info
+from ellm_utils.flags import (
+    Fraction,
+    NameOrPath,
+    NonNegativeInt,
+    Operational,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    RunArgs,
+)
 from ellm_utils.run import Run, parse_args
 from ellm_utils.running_statistics import RunningMeanStd
-from ellm_utils.simulators import caption_transitions, make_envs
-
-SCRIPT = "apt_dqn"
-Info = dict[str, Any]
+from ellm_utils.state import Stateful, restore_agent
+from ellm_utils.text_features import TEXT_SIZE, TextProjection
 
 
-@dataclasses.dataclass
-class Args:
+@dataclass
+class Args(RunArgs):
     """Pretrain an agent with APT, without the game's reward. With --env housekeep, some defaults differ."""
 
-    language: bool = True  # add the same bonus on the embeddings of the state's and the transition's caption
-    transition_input: bool = True  # the transition's caption takes the inputs that ELLM has for its goals
-    language_weight: PositiveFloat = 50.0  # its weight, against 1 for the bonus on the observation
+    # The reward
     bonus_scale: PositiveFloat = 0.02  # the bonus is multiplied by this
-    bonus_learning_rate: PositiveFloat = 1e-4  # Adam's step size for the encoder
-    particles: PositiveInt = 128  # past states drawn at each step, to train the encoder and to be neighbours
+    bonus_learning_rate: PositiveFloat = 1e-4  # Adam's step size for the bonus networks
+    language: bool = True  # add the same bonus on the embeddings of the state's and the transition's caption
+    language_weight: PositiveFloat = 50.0  # its weight, against 1 for the bonus on the observation
+    particles: PositiveInt = 128  # past states that are drawn at each step, to train the encoder and as neighbours
     neighbours: PositiveInt = 1  # how many of them count
-    idle_cost: Fraction = 0.01  # cost of an action that is no move and has no effect
-    encoder: str = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder's name or directory
+    idle_cost: Fraction = 0.01  # the cost of an action that is no move and has no effect
+
+    # The policy's inputs
+    encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
     caption_input: bool = True  # show the policy the caption's embedding
-    roam_e: Fraction = 0.02  # probability of starting to repeat a random move
+    transition_input: bool = True  # show the policy the transition's caption, where ELLM has its goals
     pose_input: bool = False  # show the policy the robot's position and heading
-    action_gap: Fraction = 0.5  # advantage learning: the share of an action's regret that is taken off its target
+
+    # The additions to exploration and to the learner that ELLM gets too
+    roam_e: Fraction = 0.02  # the probability of starting to repeat a random move
     rare_share: Fraction = 0.1  # the share of a batch that is drawn from the steps before the highest rewards
-    fade_to: Fraction = 0.1  # the learning rate and the exploration rates decay to this share (1: off)
-    fade_steps: PositiveInt = 2_600_000  # steps over which they decay
+    action_gap: Fraction = 0.5  # advantage learning: the share of an action's regret that is taken off its target
+    fade_to: Fraction = 0.1  # the learning rate and the exploration rates decay linearly to this share (1: off)
+    fade_steps: PositiveInt = 2_600_000  # the steps over which they decay
+
+    # Environment
     env: Literal["crafter", "housekeep"] = "crafter"  # the next two flags are Crafter's, and four more Housekeep's
     rules: Literal["paper", "stock"] = "paper"  # the ELLM paper's rules, or Crafter's own
     actions: Literal["verb-noun", "stock"] = "verb-noun"  # the paper's 139 actions, or Crafter's 17
-    scene: str | None = None  # a Housekeep scene, or a home's .toml file (default: the built-in model-labelled home)
+    scene: NameOrPath[str | None] = None  # a Housekeep scene, or a home's .toml file (default: the built-in home)
     episode: NonNegativeInt = 0  # an index into the scene's list; as in the paper, it is trained and evaluated on
     episodes: PositiveInt = 1  # above 1: take this many from --episode on, and hold out the last fifth for evaluation
-    data_dir: str | None = None  # a directory with Housekeep's files at their upstream paths (default: download them)
+    data_dir: Operational[str | None] = None  # a directory with Housekeep's files (default: download them)
     obs: Literal["symbolic", "pixels"] = "symbolic"  # a grid of codes with the inventory, or the 64x64 frame
-    num_envs: PositiveInt = 256  # environments that are stepped together
+
+    # DQN
     total_timesteps: PositiveInt = 2_800_000  # environment steps, rounded up to a multiple of --num-envs
-    hidden_size: PositiveInt = 256  # width of the network
+    hidden_size: PositiveInt = 256  # the width of the network
     fovea: PositiveInt = 2  # cells within this distance are read one by one, and the rest are pooled
     learning_rate: PositiveFloat = 1e-3  # Adam's step size
-    gamma: Fraction = 0.95  # discount factor
-    n_step: PositiveInt = 3  # rewards summed before bootstrapping
+    gamma: Fraction = 0.95  # the discount factor
+    n_step: PositiveInt = 3  # rewards that are summed before bootstrapping
     double_q: bool = False  # the online network selects the next action, as in the paper; it costs a forward pass
-    buffer_size: PositiveInt = 1_000_000  # steps kept in the replay buffer
+    buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
     batch_size: PositiveInt = 256  # transitions in one update
     train_frequency: PositiveInt = 256  # steps between updates
     target_network_frequency: PositiveInt = 256  # steps between updates of the target network, which is evaluated
@@ -78,360 +96,491 @@ class Args:
     learning_starts: NonNegativeInt = 5000  # steps before the first update
     start_e: Fraction = 1.0  # epsilon at first
     end_e: Fraction = 0.5  # epsilon after --exploration-steps
-    exploration_steps: PositiveInt = 50_000  # steps over which epsilon decays
-    seed: NonNegativeInt = 1  # seed of the worlds, the network and exploration
-    exp_name: str | None = None  # names the run directory and the report's row
-    run_dir: str | None = None  # directory for this run's files (default: a new one under runs/)
-    resume: bool = False  # continue the run in --run-dir, or else the latest one under runs/ with these settings
-    device: str = "cpu"  # cpu, cuda or cuda:N
-    threads: PositiveInt = 1  # CPU threads of the learner and the simulator
-    eval_episodes: PositiveInt = 100  # episodes of the final evaluation
-    eval_e: Fraction = 0.01  # epsilon in evaluation (the paper: 0.001)
-    capture_video: bool = False  # record an evaluation episode as video.mp4
-    checkpoint_seconds: NonNegativeFloat = 120  # time between checkpoints
-    track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "ellm"  # the project for --track
-    wandb_entity: str | None = None  # the team for --track
-    cache_dir: str = "~/.cache/ellm"  # where the models' answers are kept between runs
+    exploration_steps: PositiveInt = 50_000  # the steps over which epsilon decays
 
 
-HOUSEKEEP_DEFAULTS = dict(total_timesteps=3_000_000, exploration_steps=200_000, fade_steps=2_000_000, fade_to=0.2)
-HOUSEKEEP_DEFAULTS |= dict(learning_rate=7e-4, gamma=0.98, n_step=5)
-HOUSEKEEP_DEFAULTS |= dict(end_e=0.05, roam_e=0.06, idle_cost=0.08, pose_input=True)
+HOUSEKEEP_DEFAULTS = dict(
+    idle_cost=0.08,
+    pose_input=True,
+    roam_e=0.06,
+    fade_to=0.2,
+    fade_steps=2_000_000,
+    total_timesteps=3_000_000,
+    learning_rate=7e-4,
+    gamma=0.98,
+    n_step=5,
+    end_e=0.05,
+    exploration_steps=200_000,
+)
 
-# Captioning
-Caption = tuple[str, ...]
-TEMPLATES = dict(visible="You see {}.", target="You face {}.", carried="You have {}.", feelings="You feel {}.")
-TEXT_SIZE = 48  # numbers in the policy's view of a text
+
+def get_defaults(args: Args) -> dict:
+    return HOUSEKEEP_DEFAULTS if args.env == "housekeep" else {}
 
 
-def get_facts(info: Info, subjects: dict[str, Sequence[str]]) -> dict[str, np.ndarray]:
-    """Each sentence that a caption can hold, with a mask of the environments in which it is true."""
-    facts: dict[str, np.ndarray] = {}
+@exit_on_error(ValueError)
+def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
+    """In Housekeep, only evaluation ends when the home is tidy: in training, that would pass on the labels."""
+    if args.env == "crafter":
+        require_defaults(args, "scene episode episodes data_dir pose_input", "is an option of housekeep")
+        return CrafterVectorEnv(num_envs, args.rules, args.actions, args.obs, "rgb_array", threads=args.threads)
+    require_defaults(args, "rules actions", "is an option of crafter")
+    return HousekeepVectorEnv(
+        num_envs,
+        args.scene,
+        args.episode,
+        args.data_dir,
+        args.obs,
+        args.episodes,
+        held_out=evaluation,
+        render_mode="rgb_array",
+        threads=args.threads,
+        end_on_success=evaluation,
+    )
+
+
+# Captioning: the simulator reports facts, and these functions turn them into words.
+
+Caption = tuple[str, ...]  # one sentence for each fact that holds
+
+TEMPLATES = dict(
+    visible="You see {}.",
+    target="You face {}.",
+    carried="You have {}.",
+    feelings="You feel {}.",
+)
+
+
+def get_facts(info: Info, subjects: dict) -> dict:
+    """Each sentence that a caption can hold, with a mask of the environments in which it is true.
+
+    `info[kind]` has a row for each environment, and `subjects[kind]` names its columns.
+    """
+    facts = {}
     for kind, names in subjects.items():
-        facts.update(zip(map(TEMPLATES[kind].format, names), info[kind].T, strict=True))
+        for name, mask in zip(names, info[kind].T):
+            facts[TEMPLATES[kind].format(name)] = mask
     return facts
 
 
-def caption_states(info: Info, subjects: dict[str, Sequence[str]]) -> list[Caption]:
+def caption_states(info: Info, subjects: dict) -> list[Caption]:
+    """The true sentences of each environment, such as ("You see tree.", "You have wood.")."""
     facts = get_facts(info, subjects)
-    return [tuple(itertools.compress(facts, mask)) for mask in np.array(list(facts.values()), bool).T.tolist()]
+    masks = np.transpose([*facts.values()]).tolist()  # (num_envs, facts)
+    return [tuple(itertools.compress(facts, mask)) for mask in masks]
 
 
-def fit_projection(embeddings: Tensor) -> Tensor:
-    """The principal directions, half whitened: similar texts stay similar, and their differences are easy to read."""
-    variances, directions = torch.linalg.eigh(embeddings.T @ embeddings)
-    projection = (directions / variances.clamp(min=0.01) ** 0.25)[:, -TEXT_SIZE:]
-    return projection / (embeddings @ projection).norm(dim=1).mean()
-
-
-class TextEncoder:
-    """The frozen sentence encoder and a projection. Any text works; a text outside `vocabulary` is embedded on use."""
-
-    state_names = ("projection",)
-
-    def __init__(self, args: Args, vocabulary: Sequence[str], state: dict[str, Tensor] | None) -> None:
-        self.encoder = SentenceEncoder(args.encoder, args.cache_dir)
-        self.indices = {text: index for index, text in enumerate(vocabulary)}
-        self.embeddings = self.encoder.embed(vocabulary)  # (len(vocabulary), embedding size)
-        self.projection = (state["projection"] if state else fit_projection(Tensor(self.embeddings))).numpy().copy()
-
-    @functools.lru_cache(2**12)
-    def embed(self, text: str) -> np.ndarray:
-        return self.embeddings[self.indices[text]] if text in self.indices else self.encoder.embed([text])[0]
-
-    def encode_sums(self, captions: list[Caption]) -> np.ndarray:
-        return sum_vectors(captions, lambda text: self.embed(text) @ self.projection, TEXT_SIZE)
+def caption_transitions(info: Info, envs: Envs) -> list:
+    """What each agent just did, in the words of the simulator's ELLM script: one sentence, or none."""
+    action = info["action"]
+    captions: list = [()] * envs.num_envs
+    if isinstance(envs, HousekeepVectorEnv):
+        for index in np.flatnonzero(action["took_effect"]):
+            name = envs.objects[action["object"][index]]
+            place = action["place"][index]
+            captions[index] = (f"pick up {name}" if place < 0 else f"place {name} on {envs.places[place]}",)
+    else:
+        is_aimed_nonsense = action["aimed"] & ~action["has_rule"]
+        for index in np.flatnonzero(action["took_effect"] | is_aimed_nonsense):
+            captions[index] = (ACTION_NAMES[action["name"][index]],)
+    return captions
 
 
 # Reward
+
+
 def build_mlp(input_size: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(input_size, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 64))
+    return nn.Sequential(
+        nn.Linear(input_size, 128),
+        nn.ReLU(),
+        nn.Linear(128, 128),
+        nn.ReLU(),
+        nn.Linear(128, 64),
+    )
 
 
 class Bonus(nn.Module):
-    """The rewards, log(1 + mean distance to the nearest past states) over its running mean; and the loss."""
+    """log(1 + the mean distance from the next state to its nearest past states), over its running mean."""
 
     def __init__(self, args: Args, input_size: int) -> None:
         super().__init__()
-        self.input_statistics, self.reward_statistics = RunningMeanStd(input_size), RunningMeanStd()
+        self.args = args
+        self.input_statistics = RunningMeanStd(input_size)
+        self.reward_statistics = RunningMeanStd()
         self.encoder = nn.Sequential(build_mlp(input_size), nn.LayerNorm(64), nn.Tanh())
-        self.projection, self.neighbour_count = build_mlp(64), args.neighbours
+        self.projection = build_mlp(64)
 
     def compute_contrastive_loss(self, states: Tensor, rng: np.random.Generator) -> Tensor:
-        """InfoNCE loss over two views with 20% input dropout."""
-        is_kept = torch.as_tensor(rng.integers(5, size=(2, *states.shape), dtype=np.uint8) > 0, device=states.device)
-        views = F.normalize(self.projection(self.encoder((states * is_kept).flatten(0, 1))))
-        logits = (views @ views.T / 0.1).fill_diagonal_(-math.inf)
-        return F.cross_entropy(logits, torch.arange(len(views), device=states.device).roll(len(states)))
+        """InfoNCE on two views of each state, each of which loses a random fifth of its numbers."""
+        views = states.repeat(2, 1)
+        views *= views.new_tensor(rng.random(views.shape, np.float32) > 0.2)
+        projections = nn.functional.normalize(self.projection(self.encoder(views)))
+        logits = 10 * projections @ projections.T
+        partners = torch.arange(len(views), device=views.device).roll(len(states))
+        return nn.functional.cross_entropy(logits.fill_diagonal_(-np.inf), partners)
 
-    def forward(self, next_states: Tensor, past_states: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    def forward(self, next_states: Tensor, past_states: Tensor, rng: np.random.Generator) -> tuple:
+        """The rewards, and the encoder's loss."""
         self.input_statistics.update(next_states)
         next_states, past_states = map(self.input_statistics.normalize, (next_states, past_states))
-        distances = torch.cdist(self.encoder(next_states).detach(), self.encoder(past_states).detach())
-        rewards = distances.topk(self.neighbour_count, largest=False).values.mean(dim=1).log1p()
+        with torch.no_grad():
+            distances = torch.cdist(self.encoder(next_states), self.encoder(past_states))
+        rewards = distances.topk(self.args.neighbours, largest=False).values.mean(1).log1p()
         self.reward_statistics.update(rewards)
         return rewards / (self.reward_statistics.mean + 1e-8), self.compute_contrastive_loss(past_states, rng)
 
 
+CODE_SIZE = 8  # the codes of the symbolic view are categories, so each enters a bonus as a fixed random vector
+
+
 class IntrinsicReward(nn.Module):
-    """A bonus on the observation; with --language, another on the caption."""
+    """A bonus on the observation and, with --language, another on the captions."""
 
-    def __init__(self, args: Args, envs: Any, obs_size: int) -> None:
+    def __init__(self, args: Args, envs: Envs, obs_size: int) -> None:
         super().__init__()
-        self.args, self.cell_count = args, envs.cell_count if args.obs == "symbolic" else 0
-        self.code_vectors = nn.Buffer(torch.randn(envs.code_count if self.cell_count else 0, 8))  # codes are categories
-        self.sizes = obs_size + 7 * self.cell_count, (2 if args.transition_input else 1) * TEXT_SIZE
-        self.bonuses = nn.ModuleList(Bonus(args, size) for size in self.sizes[: 2 if args.language else 1])
+        self.args = args
+        self.cell_count = 0 if envs.is_pixels else envs.cell_count
+        self.text_size = (1 + args.transition_input) * TEXT_SIZE
+        self.code_vectors = nn.Buffer(torch.randn(0 if envs.is_pixels else envs.code_count, CODE_SIZE))
+        input_sizes = obs_size + (CODE_SIZE - 1) * self.cell_count, self.text_size
+        self.bonuses = nn.ModuleList(Bonus(args, size) for size in input_sizes[: 1 + args.language])
 
-    def encode(self, obs: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
-        view = F.embedding(obs[:, : self.cell_count].long(), self.code_vectors).flatten(1)
-        return torch.cat([view, obs[:, self.cell_count :]], dim=1), text[:, : self.sizes[1]].float()
+    def encode(self, inputs: "Inputs") -> tuple:
+        """What the observation's bonus reads, and what the captions' bonus reads."""
+        obs, text = to_tensors(self, *inputs)
+        codes, rest = obs.flatten(1).tensor_split([self.cell_count], 1)
+        view = self.code_vectors[codes.long()].flatten(1)
+        return torch.hstack([view, rest]), text[:, : self.text_size]
 
-    def pay_and_learn(self, optimizer: Any, *arguments: Any) -> np.ndarray:
-        """Each of `arguments` is a pair: one for the observation's bonus, and one for the caption's."""
-        outputs = [bonus(*inputs) for bonus, *inputs in zip(self.bonuses, *arguments, strict=False)]
-        rewards, losses = zip(*outputs, strict=True)
-        optimizer.zero_grad()
-        torch.stack(losses).sum().backward()
-        optimizer.step()
-        return self.args.bonus_scale * (rewards[0] + self.args.language_weight * sum(rewards[1:])).cpu().numpy()
-
-
-# Replay
-class ReplayBuffer:
-    """A ring of steps on the device. Each observation is stored once: its successor is `num_envs` rows further."""
-
-    state_names = ("step_count", "filled_columns")
-
-    def __init__(self, args: Args, obs: Tensor, feature_count: int = 2 * TEXT_SIZE) -> None:
-        self.args, self.step_count = args, 0
-        self.capacity = args.buffer_size // args.num_envs * args.num_envs
-        require(self.capacity > args.num_envs * args.n_step, "--buffer-size must exceed --num-envs times --n-step")
-        require_memory(self.capacity * (obs[0].nbytes + 2 * feature_count + 14), "--buffer-size", args.device)
-        allocate = functools.partial(torch.empty, self.capacity, device=args.device)
-        self.obs, self.text = allocate(obs.shape[1], dtype=obs.dtype), allocate(feature_count, dtype=torch.float16)
-        self.actions, self.rewards = allocate(dtype=torch.int64), allocate(dtype=torch.float32)
-        self.terminations, self.truncations = allocate(dtype=torch.int8), allocate(dtype=torch.int8)
-        self.columns = self.obs, self.text, self.actions, self.rewards, self.terminations, self.truncations
-
-    @property
-    def filled_columns(self) -> list[Tensor]:
-        return [column[: self.step_count] for column in self.columns]
-
-    def add(self, *values: Any) -> None:
-        start = self.step_count % self.capacity
-        for column, value in zip(self.columns, values, strict=True):
-            column[start : start + self.args.num_envs] = torch.as_tensor(value)
-        self.step_count += self.args.num_envs
-
-    def sample_rows(self, rng: np.random.Generator) -> Tensor:
-        """Uniform rows. --rare-share of them become rows shortly before the best rewards in 16 further batches."""
-        args, oldest = self.args, max(0, self.step_count - self.capacity)
-        draws = rng.integers(oldest, self.step_count - args.num_envs * args.n_step, 17 * args.batch_size)
-        rows, candidates = torch.as_tensor(draws, device=args.device).tensor_split([args.batch_size])
-        count = int(args.batch_size * args.rare_share)
-        lags = torch.as_tensor(args.num_envs * rng.integers(2 * args.n_step, size=count), device=args.device)
-        best = candidates[self.rewards[candidates % self.capacity].topk(count).indices]
-        rows[:count] = (best - lags).clip(min=oldest)
-        return rows % self.capacity
-
-    def sample(self, rng: np.random.Generator) -> tuple[Tensor, ...]:
-        """N-step transitions. A sum includes a terminal step. It omits a truncated one, which has no successor here."""
-        args, stride, rows = self.args, self.args.num_envs, self.sample_rows(rng)
-        offsets = torch.arange(args.n_step, device=args.device)
-        window = (rows[:, None] + stride * offsets) % self.capacity  # (batch_size, n_step)
-        terminations = self.terminations[window]
-        is_summed = terminations.cumsum(1) - terminations + self.truncations[window].cumsum(1) == 0
-        returns = (self.rewards[window] * is_summed * args.gamma**offsets).sum(1)
-        discounts = args.gamma ** is_summed.sum(1) * (1 - (terminations * is_summed).sum(1))
-        next_rows = (rows + stride * is_summed.sum(1)) % self.capacity
-        inputs = [column.index_select(0, index) for index in (rows, next_rows) for column in (self.obs, self.text)]
-        return *inputs, self.actions[rows], returns, discounts, is_summed[:, 0]
+    def forward(self, *arguments: tuple) -> tuple:
+        """The rewards and the loss. Each of `arguments` is a pair, with one value for each bonus."""
+        outputs = [bonus(*values) for bonus, *values in zip(self.bonuses, *arguments)]
+        (obs_rewards, *text_rewards), losses = zip(*outputs)
+        rewards = self.args.bonus_scale * (obs_rewards + self.args.language_weight * sum(text_rewards))
+        return rewards.numpy(force=True), sum(losses)
 
 
-# Network
-CELL_SIZE = 16  # numbers that describe one cell of the view
+def compute_idle_costs(agent: "Agent", actions: ndarray, was_useful: ndarray) -> ndarray:
+    """Addition, an action penalty: most actions do nothing, and a greedy policy would get stuck on them."""
+    is_move = np.isin(actions, agent.envs.moves)
+    return np.where(is_move | was_useful, 0, agent.args.idle_cost)
 
 
-def build_pooling_matrix(shape: tuple[int, int], fovea: int) -> Tensor:
-    """Weights that sum the view's cells: each near cell alone, then the four sides and the four corners."""
-    i, j = np.indices(shape).reshape(2, -1) - np.array(shape)[:, None] // 2
-    distance = abs(i) + abs(j)
-    sides = [offset.clip(min=0) / distance.clip(min=1) ** 1.5 for offset in (i, -i, j, -j)]
-    quadrants = [(a > 0) & (b > 0) & (distance > fovea) for a in (i, -i) for b in (j, -j)]
-    corners = [1.5 * quadrant / distance.clip(min=1) for quadrant in quadrants]
-    return torch.tensor(np.vstack([np.eye(len(i))[distance <= fovea], sides, corners]), dtype=torch.float32)
+# Network. The paper has a Nature CNN on four grey frames. This one reads a single view cell by cell, for speed.
+
+CELL_SIZE = 16  # the numbers that describe one cell of the view
+
+
+class Inputs(NamedTuple):
+    obs: ndarray  # from `QNetwork.preprocess`
+    text: ndarray  # the embeddings
+
+
+def build_pooling(shape: tuple, fovea: int) -> Tensor:
+    """Addition, foveated pooling: what is learned about one far cell then holds for its neighbours too.
+
+    Returns the weights with which each region sums the view's cells. Shape (regions, cells).
+    """
+    center = np.array(shape)[:, None] // 2
+    x, y = np.indices(shape).reshape(2, -1) - center  # each cell's offset from the agent
+    distance = np.maximum(abs(x) + abs(y), 1)
+
+    regions = [*np.eye(len(x))[distance <= fovea]]  # each near cell alone
+    for offset in x, -x, y, -y:  # the four sides, in which nearer cells count more
+        regions.append(offset.clip(0) / distance**1.5)
+    for column, row in itertools.product((x, -x), (y, -y)):  # the four far corners
+        is_inside = (column > 0) & (row > 0) & (distance > fovea)
+        regions.append(1.5 * is_inside / distance)
+    return nn.Buffer(Tensor(np.array(regions)), persistent=False)
+
+
+class SymbolicEncoder(nn.Module):
+    """Embeds the code of each cell in view. The numbers after the view are counts, such as the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape, args.fovea)
+        self.cell = nn.Embedding(envs.code_count, CELL_SIZE)
+        self.cell.weight.data *= 0.2
+        self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
+
+    def forward(self, obs: Tensor) -> Tensor:
+        codes, counts = obs.tensor_split([self.pooling.shape[1]], 1)  # split after the view's cells
+        regions = embed_and_pool(self.cell, codes, self.pooling)  # a fast `self.pooling @ self.cell(codes)`
+        return torch.hstack([regions.flatten(1), counts.float().log1p()])
+
+
+class PixelEncoder(nn.Module):
+    """Encodes each 7x7 tile of the frame with the same small MLP. The tiles after the view show the inventory."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        super().__init__()
+        self.pooling = build_pooling(envs.view_shape[::-1], args.fovea)
+        self.cell = nn.Sequential(
+            nn.Linear(TILE**2, 32),
+            nn.ReLU(),
+            nn.Linear(32, CELL_SIZE),
+        )
+
+    @staticmethod
+    def preprocess(frames: ndarray) -> ndarray:
+        """Addition, colour subsampling: one colour of each pixel is enough, and replay needs a third of the memory."""
+        channels = np.indices((TILE, TILE)).sum(0).ravel() % 3  # red, green and blue in diagonal stripes
+        return frames.reshape(len(frames), -1).take(3 * TILE_PIXELS + channels, axis=1)  # (batch, tiles, pixels)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        cells = self.cell(tiles / 40 - 2)  # the pixels are scaled to about [-2, 4]
+        view, inventory = cells.tensor_split([self.pooling.shape[1]], 1)
+        return torch.hstack([self.pooling @ view, inventory]).flatten(1)
 
 
 class QNetwork(nn.Module):
-    """Encodes every cell with the same weights, then the view, the rest and the text with a duelling MLP."""
+    """A duelling MLP on the encoded observation and the text."""
 
-    def __init__(self, args: Args, envs: Any, feature_count: int = 2 * TEXT_SIZE) -> None:
+    def __init__(self, args: Args, envs: Envs, text_size: int) -> None:
         super().__init__()
-        self.is_pixels, self.cell_count, width = envs.is_pixels, envs.cell_count, args.hidden_size
-        view_shape = envs.view_shape[::-1] if self.is_pixels else envs.view_shape
-        self.pooling = nn.Buffer(build_pooling_matrix(view_shape, args.fovea), persistent=False)
-        if self.is_pixels:
-            self.cell: Any = nn.Sequential(nn.Linear(TILE * TILE, 32), nn.ReLU(inplace=True), nn.Linear(32, CELL_SIZE))
-            rest_size = (9 * 9 - self.cell_count) * CELL_SIZE
-        else:
-            self.cell = CodeEmbedding(envs.code_count, CELL_SIZE)
-            self.cell.weight.data *= 0.2
-            self.cell.weight.data[envs.background] = 0  # the commonest cell would dominate the pooled sums
-            rest_size = envs.single_observation_space.shape[0] - self.cell_count
+        self.encoder = PixelEncoder(args, envs) if envs.is_pixels else SymbolicEncoder(args, envs)
+        self.preprocess = getattr(self.encoder, "preprocess", np.asarray)  # applied before replay stores the input
+        example = self.preprocess(envs.get_observation()[0])
+        feature_count = self.encoder(torch.tensor(example)).shape[1]
+
+        width = args.hidden_size
         self.body = nn.Sequential(
-            *(nn.Linear(len(self.pooling) * CELL_SIZE + rest_size + feature_count, width), nn.LayerNorm(width)),
-            *(nn.ReLU(), nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
+            nn.Linear(feature_count + text_size, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
+            nn.Linear(width, width),
+            nn.LayerNorm(width),
+            nn.ReLU(),
         )
-        self.head = nn.Linear(width, 1 + int(envs.single_action_space.n))
-        self.head.weight.data *= 0.01
-        self.head.bias.data *= 0
+        self.head = nn.Linear(width, 1 + len(envs.action_names))
+        self.head.weight.data *= 0.01  # so that every Q-value starts near 0
 
-    def forward(self, obs: Tensor, text: Tensor) -> Tensor:
-        if self.is_pixels:
-            tiles = obs.view(-1, TILE * TILE).float().sub_(80).div_(40)  # to about [-2, 4]
-            view, rest = self.cell(tiles).view(len(obs), -1, CELL_SIZE).tensor_split([self.cell_count], dim=1)
-        else:
-            view, rest = self.cell(obs[:, : self.cell_count].long()), obs[:, self.cell_count :].float().log1p()
-        output = self.head(self.body(torch.cat([(self.pooling @ view).flatten(1), rest.flatten(1), text], dim=1)))
-        value, advantages = output[:, :1], output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
-        return advantages + (value - advantages.mean(dim=1, keepdim=True))
+    def forward(self, inputs: Inputs) -> Tensor:
+        obs, text = to_tensors(self, *inputs)
+        features = torch.hstack([self.encoder(obs), text])
+        output = self.head(self.body(features))
+        value = output[:, :1]
+        advantages = output[:, 1:] / 4  # scaled down, as Adam's steps are large for rare actions
+        return advantages + (value - advantages.mean(1, keepdim=True))
 
 
-def build_inputs(args: Args, envs: Any, encoder: TextEncoder, obs: np.ndarray, info: Info) -> tuple[Tensor, Tensor]:
-    """ELLM's two inputs, with the last transition's caption in place of the goals."""
-    captions = encoder.encode_sums(caption_states(info, envs.subjects)) * args.caption_input
-    transitions = encoder.encode_sums(caption_transitions(info, envs)) * args.transition_input
-    text = np.hstack([captions, transitions, *([encode_pose(info["pose"])] if args.pose_input else [])])
-    return torch.as_tensor(flatten_observations(obs), device=args.device), torch.tensor(text).half().to(args.device)
+# Replay
+
+CANDIDATE_BATCHES = 16  # `insert_rare_steps` searches this many batches of steps
 
 
-@torch.no_grad()
-def select_actions(q_network: QNetwork, obs: Tensor, text: Tensor) -> Tensor:
-    return q_network(obs, text).argmax(dim=1)
+class Batch(NamedTuple):
+    inputs: Inputs
+    next_inputs: Inputs
+    actions: ndarray
+    returns: ndarray  # the discounted sum of up to --n-step rewards
+    discounts: ndarray  # the factor of the value that follows those rewards, which is 0 after a termination
 
 
-# Exploration
-def compute_schedules(args: Args, step: int) -> tuple[float, float]:
-    """The factor of everything that decays to --fade-to, and epsilon."""
-    decay = float(np.interp(step, [0, args.fade_steps], [1, args.fade_to]))
-    return decay, float(np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e]))
+class ReplayBuffer(RingBuffer):
+    """Each observation is stored once, as the same environment's next one is `num_envs` steps further."""
+
+    def sample(self) -> Batch:
+        """A batch of n-step transitions."""
+        args = self.args
+        obs, text, actions, rewards, terminated, truncated = self.get_columns()
+        steps = self.draw_steps(args.batch_size)  # uniformly
+        self.insert_rare_steps(steps, rewards)
+
+        # What follows a time limit is another episode. So that step is not learned from, and a sum stops before it.
+        rows = steps % self.capacity
+        rows = next_rows = rows[~truncated[rows]]
+        returns = np.zeros(len(rows))
+        discounts = np.ones(len(rows))
+        for _ in range(args.n_step):
+            is_summed = ~truncated[next_rows]  # at a time limit, `next_rows` stays where it is
+            returns += is_summed * discounts * rewards[next_rows]
+            discounts[is_summed] *= args.gamma
+            discounts[terminated[next_rows]] = 0
+            next_rows = (next_rows + is_summed * args.num_envs) % self.capacity
+
+        inputs = Inputs(obs[rows], text[rows])
+        next_inputs = Inputs(obs[next_rows], text[next_rows])
+        return Batch(inputs, next_inputs, actions[rows], returns, discounts)
+
+    def insert_rare_steps(self, steps: ndarray, rewards: ndarray) -> None:
+        """Addition, reward-prioritised replay: a step is replayed about once, so a rare success would teach little.
+
+        Replaces --rare-share of `steps` by steps shortly before the highest rewards among many uniform candidates.
+        """
+        count = int(len(steps) * self.args.rare_share)
+        candidates = self.draw_steps(CANDIDATE_BATCHES * len(steps))
+        ranking = np.argsort(-rewards[candidates % self.capacity])
+        lags = self.args.num_envs * self.rng.integers(2 * self.args.n_step, size=count)
+        steps[:count] = np.maximum(candidates[ranking[:count]] - lags, self.get_oldest_step())
 
 
-class Explorer:
-    """Epsilon-greedy actions, and random moves that are repeated for 2 to 11 steps."""
+# Exploration. Each `sample_` function replaces some of the greedy actions, in place. Evaluation uses none of them.
 
-    state_names = ("repeated_moves", "remaining_steps")
 
-    def __init__(self, envs: Any, rng: np.random.Generator) -> None:
-        self.envs, self.rng = envs, rng
-        self.repeated_moves, self.remaining_steps = np.zeros((2, envs.num_envs), np.int64)
+def compute_schedules(args: Args, step: int) -> tuple:
+    """Epsilon, and (addition, linear decay) the factor that lowers the learning rate and the exploration rates."""
+    decay = np.interp(step, [0, args.fade_steps], [1, args.fade_to])
+    epsilon = np.interp(step, [0, args.exploration_steps], [args.start_e, decay * args.end_e])
+    return epsilon, decay
 
-    def sample_random_actions(self, actions: np.ndarray, epsilon: float) -> np.ndarray:
-        random_actions = self.rng.integers(self.envs.single_action_space.n, size=len(actions))
-        return np.where(self.rng.random(len(actions)) < epsilon, random_actions, actions)
 
-    def sample_repeated_moves(self, actions: np.ndarray, probability: float) -> np.ndarray:
-        starts = (self.remaining_steps == 0) & (self.rng.random(len(actions)) < probability)
-        self.repeated_moves[starts] = self.rng.choice(self.envs.moves, starts.sum())
-        self.remaining_steps[starts] = self.rng.integers(2, 12, starts.sum())
-        is_repeating = self.remaining_steps > 0
-        self.remaining_steps[is_repeating] -= 1
-        return np.where(is_repeating, self.repeated_moves, actions)
+def select_envs(agent: "Agent", probability: float) -> ndarray:
+    """The indices of the environments that explore in this step, each with this probability."""
+    return np.flatnonzero(agent.rng.random(agent.envs.num_envs) < probability)
+
+
+def sample_random_actions(agent: "Agent", actions: ndarray, epsilon: float) -> None:
+    """Epsilon-greedy, which is all that the paper uses."""
+    indices = select_envs(agent, epsilon)
+    actions[indices] = agent.rng.integers(len(agent.envs.action_names), size=len(indices))
+
+
+def sample_repeated_moves(agent: "Agent", actions: ndarray, plans: dict, probability: float) -> None:
+    """Addition, temporally extended epsilon-greedy (Dabney et al., ICLR 2021): single random steps seldom lead far.
+
+    `plans` maps the index of an environment to the rest of its 2 to 11 equal moves.
+    """
+    for index in select_envs(agent, probability):
+        move = agent.rng.choice(agent.envs.moves)
+        plans[index] = [move] * agent.rng.integers(2, 12)
+    for index, moves in plans.items():
+        if moves:
+            actions[index] = moves.pop()
 
 
 # Update
-def update_q_network(args: Args, q_network: Any, target_network: Any, optimizer: Any, batch: Any) -> dict[str, Tensor]:
-    """One step of DQN. With --double-q, the target network values the next action but does not select it."""
-    obs, text, next_obs, next_text, actions, returns, discounts, is_valid = batch
-    q_values = q_network(obs, text)
-    q_taken = q_values.gather(1, actions[:, None])[:, 0]
+
+
+def update_q_network(args: Args, q_network: QNetwork, target_network: QNetwork, optimizer: Adam, batch: Batch) -> dict:
+    """One step of DQN. With --double-q, the online network selects the next action."""
+    actions, returns, discounts = to_tensors(q_network, batch.actions, batch.returns, batch.discounts)
+    rows = torch.arange(len(actions))
+    q_values = q_network(batch.inputs)  # (batch, actions)
+    q_taken = q_values[rows, actions]
     with torch.no_grad():
-        next_q_values = target_network(next_obs, next_text)
-        next_actions = (q_network(next_obs, next_text) if args.double_q else next_q_values).argmax(dim=1)
-        td_target = returns + discounts * next_q_values.gather(1, next_actions[:, None])[:, 0]
-        td_target -= args.action_gap * (q_values.amax(dim=1) - q_taken)  # advantage learning
-    loss = (is_valid * F.huber_loss(q_taken, td_target, reduction="none")).mean()
+        next_q_values = target_network(batch.next_inputs)
+        selector_values = q_network(batch.next_inputs) if args.double_q else next_q_values
+        td_target = returns + discounts * next_q_values[rows, selector_values.argmax(1)]
+        # Addition, advantage learning (Bellemare et al., AAAI 2016): it widens the gap to the second-best action.
+        td_target -= args.action_gap * (q_values.amax(1) - q_taken)
+    loss = nn.functional.huber_loss(q_taken, td_target)
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    return {"losses/td_loss": loss.detach(), "losses/q_values": q_taken.detach().mean()}
+    return {"losses/td_loss": loss.item(), "losses/q_values": q_taken.mean().item()}
 
 
-@torch.no_grad()
-def update_target_network(target_network: QNetwork, q_network: QNetwork, tau: float) -> None:
-    for target, online in zip(target_network.parameters(), q_network.parameters(), strict=True):
-        target.lerp_(online, tau)
+# The agent, and training
 
 
-def load_policy(args: Args, checkpoint: dict[str, Any], num_envs: int) -> tuple[Any, Policy]:
+class Agent(Stateful):
+    """Everything that acting needs. A checkpoint saves each attribute."""
+
+    def __init__(self, args: Args, envs: Envs) -> None:
+        self.args = args
+        self.envs = envs
+        self.rng = np.random.default_rng(args.seed)
+        encoder = SentenceEncoder(args.encoder, args.cache_dir)
+        facts = get_facts(envs.get_observation()[1], envs.subjects)
+        self.caption_encoder = TextProjection(encoder, facts)
+        self.text_size = 2 * TEXT_SIZE + POSE_SIZE * args.pose_input
+        self.target_network = QNetwork(args, envs, self.text_size).to(args.device)
+
+    def build_inputs(self, obs: ndarray, info: Info) -> Inputs:
+        """ELLM's inputs, with the last transition's caption in place of the goals."""
+        captions = caption_states(info, self.envs.subjects)
+        transitions = caption_transitions(info, self.envs)
+        args = self.args
+        encode = self.caption_encoder.encode_sum
+        features = [
+            np.array([*map(encode, captions)]) * args.caption_input,
+            np.array([*map(encode, transitions)]) * args.transition_input,
+        ]
+        if args.pose_input:
+            features.append(encode_pose(info["pose"]))
+        return Inputs(self.target_network.preprocess(obs), np.hstack(features).astype(np.float16))
+
+    def __call__(self, obs: ndarray, info: Info) -> Decision:
+        return Decision(self.target_network(self.build_inputs(obs, info)), caption_states(info, self.envs.subjects))
+
+
+def load_policy(args: Args, checkpoint: dict, num_envs: int) -> Agent:
+    """The checkpoint's agent, in evaluation environments of its own. Every tool loads an agent through this."""
     envs = make_envs(args, num_envs, evaluation=True)
-    encoder = TextEncoder(args, list(get_facts(envs.reset(seed=0)[1], envs.subjects)), checkpoint["caption_encoder"])
-    q_network = QNetwork(args, envs, 2 * TEXT_SIZE + POSE_SIZE * args.pose_input).to(args.device)
-    q_network.load_state_dict(checkpoint["target_network"])
-
-    def decide(obs: np.ndarray, info: Info) -> Decision:
-        return Decision(q_network(*build_inputs(args, envs, encoder, obs, info)), caption_states(info, envs.subjects))
-
-    return envs, decide
+    envs.reset(seed=0)
+    return restore_agent(Agent(args, envs), checkpoint)
 
 
-def main(args: Args) -> dict[str, Any]:
-    with Run(SCRIPT, args, f"{args.env}_{SCRIPT}") as run:
+def main(args: Args) -> dict:
+    with Run(args, args.env, f"{args.env}_apt_dqn") as run:
         require(args.caption_input or not args.language, "--language needs the caption, so add --no-language")
         require(args.neighbours <= args.particles, "--neighbours must be at most --particles")
-        rng = np.random.default_rng(args.seed)
         envs = make_envs(args, args.num_envs)
-        obs, info = envs.reset(seed=get_world_seeds(args.seed, range(args.num_envs)))
-        encoder = TextEncoder(args, list(get_facts(info, envs.subjects)), run.checkpoint.get("caption_encoder"))
-        inputs = build_inputs(args, envs, encoder, obs, info)
-        replay_buffer = ReplayBuffer(args, inputs[0], inputs[1].shape[1])
-        q_network = QNetwork(args, envs, inputs[1].shape[1]).to(args.device)
-        target_network = copy.deepcopy(q_network).requires_grad_(False)
-        optimizer = torch.optim.Adam(q_network.parameters(), args.learning_rate, fused=True)
-        update = CapturedUpdate(update_q_network, args, q_network, target_network, optimizer)  # a CUDA graph on a GPU
-        explorer = Explorer(envs, rng)
-        bonus = IntrinsicReward(args, envs, inputs[0].shape[1]).to(args.device)
-        bonus_optimizer = torch.optim.Adam(bonus.parameters(), args.bonus_learning_rate, fused=True)
-        components = dict(q_network=q_network, target_network=target_network, optimizer=optimizer, rng=rng)
-        components.update(replay_buffer=replay_buffer, explorer=explorer, caption_encoder=encoder)
-        run.start(envs, components | dict(intrinsic_reward=bonus, bonus_optimizer=bonus_optimizer))
-        obs, info = envs.get_observation()
-        losses: dict[str, Tensor] = {}
+        obs, info = envs.reset(seed=run.world_seeds)
+        agent = Agent(args, envs)
+        target_network = agent.target_network
+        q_network = copy.deepcopy(target_network)
+        optimizer = Adam(q_network.parameters(), args.learning_rate, fused=True)
+        obs = q_network.preprocess(obs)
+        replay_buffer = ReplayBuffer(args, obs, agent.text_size)
+        plans: dict = {}  # of `sample_repeated_moves`
+        intrinsic_reward = IntrinsicReward(args, envs, obs[0].size).to(args.device)
+        bonus_optimizer = Adam(intrinsic_reward.parameters(), args.bonus_learning_rate, fused=True)
 
-        while run.global_step < args.total_timesteps and not run.stop_requested:
-            inputs = build_inputs(args, envs, encoder, obs, info)
-            decay, epsilon = compute_schedules(args, run.global_step)
-            actions = select_actions(q_network, *inputs).cpu().numpy()
-            actions = explorer.sample_random_actions(actions, epsilon)
-            actions = explorer.sample_repeated_moves(actions, decay * args.roam_e)
-            next_obs, env_rewards, terminations, truncations, next_info = envs.step(actions)
+        # This restores the agent and the other components if the run is resumed, and saves them from now on.
+        obs, info = run.start(
+            agent,
+            q_network=q_network,
+            optimizer=optimizer,
+            replay_buffer=replay_buffer,
+            plans=plans,
+            intrinsic_reward=intrinsic_reward,
+            bonus_optimizer=bonus_optimizer,
+        )
 
+        while run.is_training():
+            inputs = agent.build_inputs(obs, info)
+            epsilon, decay = compute_schedules(args, run.global_step)
+            with torch.no_grad():
+                actions = q_network(inputs).argmax(1).numpy(force=True)
+            sample_random_actions(agent, actions, epsilon)
+            sample_repeated_moves(agent, actions, plans, decay * args.roam_e)
+            obs, env_rewards, terminations, truncations, next_info = envs.step(actions)
+
+            # Reward the next states, and train the bonus networks.
             final_info = next_info["final_info"]  # from before any autoreset
-            next_states = bonus.encode(*build_inputs(args, envs, encoder, next_info["final_obs"], final_info))
-            past = replay_buffer.filled_columns[:2] if replay_buffer.step_count else inputs  # without the next state
-            rows = torch.as_tensor(rng.integers(len(past[0]), size=args.particles), device=args.device)
-            past_states = bonus.encode(*(column.index_select(0, rows) for column in past))
-            rewards = bonus.pay_and_learn(bonus_optimizer, next_states, past_states, (rng, rng))
-            is_idle = ~final_info["action"]["took_effect"] & ~np.isin(actions, envs.moves)
-            replay_buffer.add(*inputs, actions, rewards - args.idle_cost * is_idle, terminations, truncations)
+            next_states = intrinsic_reward.encode(agent.build_inputs(next_info["final_obs"], final_info))
+            past = replay_buffer.get_columns()[:2] if run.global_step else inputs  # neither holds the next state
+            rows = agent.rng.integers(len(past[0]), size=args.particles)
+            past_states = intrinsic_reward.encode(Inputs(past[0][rows], past[1][rows]))
+            rewards, bonus_loss = intrinsic_reward(next_states, past_states, [agent.rng] * 2)
+            bonus_optimizer.zero_grad()
+            bonus_loss.backward()
+            bonus_optimizer.step()
+            idle_costs = compute_idle_costs(agent, actions, final_info["action"]["took_effect"])
+            total_rewards = rewards - idle_costs
+            replay_buffer.add(*inputs, actions, total_rewards, terminations, truncations)
 
-            if replay_buffer.step_count > max(args.learning_starts, args.num_envs * args.n_step):
+            # Learn with DQN.
+            charts = {"charts/epsilon": epsilon}
+            if replay_buffer.holds_more_than(args.learning_starts):
                 optimizer.param_groups[0]["lr"] = decay * args.learning_rate
                 for _ in range(run.count_period_crossings(args.train_frequency)):
-                    losses = update(replay_buffer.sample(rng))
+                    batch = replay_buffer.sample()
+                    charts |= update_q_network(args, q_network, target_network, optimizer, batch)
                 for _ in range(run.count_period_crossings(args.target_network_frequency)):
-                    update_target_network(target_network, q_network, args.tau)
+                    for target, online in zip(target_network.parameters(), q_network.parameters()):
+                        target.data.lerp_(online.data, args.tau)
 
-            if run.finish_iteration(env_rewards, rewards, next_info):  # true every 10,000 steps
-                for tag, value in ({"charts/epsilon": epsilon} | losses | run.pop_episode_charts()).items():
+            info = next_info
+            if run.finish_iteration(info, env_rewards, total_rewards, bonus=rewards, idle_cost=idle_costs):
+                for tag, value in (charts | run.pop_charts()).items():  # every 10,000 steps
                     run.writer.add_scalar(tag, value, run.global_step)
-            obs, info = next_obs, next_info
 
-        policy_loader = functools.partial(load_policy, args, run.finish_training())
-        return run.write_summary(evaluate_policy(args, policy_loader, run.directory))
+        return run.write_summary(run.evaluate(load_policy))
 
 
 if __name__ == "__main__":
-    main(parse_args(Args, get_defaults=lambda args: HOUSEKEEP_DEFAULTS if args.env == "housekeep" else {}))
+    main(parse_args(Args, get_defaults))

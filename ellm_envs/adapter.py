@@ -61,8 +61,8 @@ class GymnasiumAdapter(BatchedSimulator):
 
         self.subjects, self.describe_state, self.took_effect = FACT_KINDS | subjects, describe_state, took_effect
         self.fingerprint = getattr(env.spec, "id", "")
+        self.is_phrase = np.isin(list(action_names), list(phrases))
         self.moves = [index for index, name in enumerate(action_names) if name not in phrases] or range(len(phrases))
-        self.phrase_actions = np.tile(list(map(action_names.index, phrases)), (len(self.subjects["target"]) + 1, 1))
         masks = [(kind, "?", (len(names),)) for kind, names in self.subjects.items()]
         scalars = [("step", "i8"), ("action", "i8"), ("took_effect", "?"), ("success_rate", "f8")]
         self.facts_dtype = np.dtype([*masks, *scalars])
@@ -105,6 +105,7 @@ class GymnasiumAdapter(BatchedSimulator):
     def build_info(self, facts: np.ndarray) -> Info:
         has_rule = np.ones(len(facts), bool)
         action = dict(name=facts["action"], took_effect=facts["took_effect"], has_rule=has_rule, aimed=~has_rule)
+        action["took_effect"] = action["took_effect"] & self.is_phrase[facts["action"]]  # a move has no caption
         info: Info = {name: facts[name] for name in (*self.subjects, "step")}
         return info | {
             "counts": facts["carried"].astype(int),

@@ -1,6 +1,5 @@
 """Crafter's vocabulary: the names of things, items and actions, and what each action means to the game."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +26,7 @@ RULES = {
     **{f"place {noun}": f"place_{noun}" for noun in ("stone", "furnace", "plant")},
     **{f"make {tool}": f"make_{tool.replace(' ', '_')}" for tool in TOOLS},
 }
+SAME_ACTION = {"make crafting table": "place crafting table", "eat cow": "attack cow"}
 HAS_RULE = np.array([" " not in name or name in RULES for name in ACTION_NAMES])
 # The pair that a stock action amounts to; for `do`, by the thing faced.
 PAIR_OF_STOCK = {stock: pair for pair, stock in reversed(RULES.items()) if stock != "do"}
@@ -54,18 +54,3 @@ def resolve_action(action: str, target: str) -> tuple[int, int, bool]:
     if stock_action == "do" and action != "do" and not aimed:
         stock_action = "noop"
     return STOCK_ACTIONS.index(stock_action), ACTION_NAMES.index(name), aimed
-
-
-@functools.cache
-def build_phrase_actions(actions: str) -> np.ndarray:
-    """The action that bears each phrase's name while each of TARGETS is faced, or -1. Shape (targets, phrases).
-
-    Of the stock actions only `do` acts on the thing faced, so no other one stands for a phrase that names it.
-    """
-    table = np.full((len(TARGETS), len(ACTION_NAMES)), -1)
-    for target_index, target in enumerate(TARGETS):
-        for action_index, action in enumerate(ACTIONS[actions]):
-            _, name_index, aimed = resolve_action(action, target)
-            if actions == "verb-noun" or action == "do" or not aimed:
-                table[target_index, name_index] = action_index
-    return table[:, [ACTION_NAMES.index(phrase) for phrase in PHRASES]]

@@ -7,6 +7,7 @@ import numpy as np
 
 from ellm_envs.crafter.state import ACHIEVEMENTS
 from ellm_envs.vector import Info
+from ellm_utils.state import Stateful
 
 Record = dict[str, float]  # one episode
 CHART_NAMES = {"reward": "episodic_return", "length": "episodic_length", "intrinsic_reward": "intrinsic_return"}
@@ -36,34 +37,40 @@ def summarize_episodes(records: list[Record]) -> dict[str, Any]:
     }
 
 
-class EpisodeStatistics:
+class EpisodeStatistics(Stateful):
     """The returns and lengths of live episodes, and the records of finished ones."""
 
-    state_names = ("lengths", "returns", "intrinsic_returns", "episode_count", "unlock_counts")
-
     def __init__(self, num_envs: int, measure: Callable[[Info, int], Record]) -> None:
-        self.measure = measure
+        self._measure = measure
         self.lengths = np.zeros(num_envs, np.int64)
         self.returns = np.zeros(num_envs)
         self.intrinsic_returns = np.zeros(num_envs)
+        self.term_returns: dict[str, np.ndarray] = {}  # of each term of the reward that is trained on
         self.episode_count = 0
         self.unlock_counts = np.zeros(len(ACHIEVEMENTS))  # episodes with each achievement
-        self.recent_records: list[Record] = []
+        self._recent_records: list[Record] = []
 
-    def record_step(self, env_rewards: np.ndarray, intrinsic_rewards: np.ndarray, info: Info) -> list[Record]:
+    def record_step(
+        self, info: Info, env_rewards: np.ndarray, intrinsic_rewards: np.ndarray, terms: dict[str, np.ndarray]
+    ) -> list[Record]:
         """Return the records of the episodes that this step ended."""
         self.lengths += 1
         self.returns += env_rewards
         self.intrinsic_returns += intrinsic_rewards
+        for name, values in terms.items():
+            self.term_returns[name] = self.term_returns.get(name, 0.0) + values
         records = []
         for index in info["_final_info"].nonzero()[0]:
             record = {"length": int(self.lengths[index]), "reward": round(float(self.returns[index]), 2)}
             record["intrinsic_reward"] = round(float(self.intrinsic_returns[index]), 3)
-            records.append(record | self.measure(info["final_info"], index))
+            for name, returns in self.term_returns.items():
+                record[name] = round(float(returns[index]), 3)
+                returns[index] = 0
+            records.append(record | self._measure(info["final_info"], index))
             self.unlock_counts += [records[-1].get(f"achievement_{name}", 0) > 0 for name in ACHIEVEMENTS]
             self.lengths[index] = self.returns[index] = self.intrinsic_returns[index] = 0
         self.episode_count += len(records)
-        self.recent_records += records
+        self._recent_records += records
         return records
 
     def compute_crafter_score(self) -> float:
@@ -72,7 +79,7 @@ class EpisodeStatistics:
 
     def pop_charts(self) -> dict[str, float]:
         """TensorBoard scalars of the episodes that ended since the last call. The first is the main result."""
-        records, self.recent_records = self.recent_records, []
+        records, self._recent_records = self._recent_records, []
         if not records:
             return {}
         summary = summarize_episodes(records)
@@ -81,5 +88,5 @@ class EpisodeStatistics:
             charts["charts/achievements"] = summary["achievements_per_episode"]
             charts["charts/crafter_score"] = self.compute_crafter_score()
             charts |= {f"achievements/{name}": rate for name, rate in summary["achievement_rates"].items()}
-        means = {key: float(np.mean([record[key] for record in records])) for key in CHART_NAMES}
-        return charts | {f"charts/{name}": means[key] for key, name in CHART_NAMES.items()}
+        names = CHART_NAMES | {name: name for name in self.term_returns}
+        return charts | {f"charts/{name}": float(np.mean([row[key] for row in records])) for key, name in names.items()}

@@ -41,6 +41,7 @@ class BatchedSimulator(VectorEnv):
     """A vector environment with same-step autoreset. docs/environments.md describes `info` and the saved state."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8, "autoreset_mode": AutoresetMode.SAME_STEP}
+    description = "on unseen worlds"  # where an evaluation in these environments takes place
     state_names: tuple[str, ...]  # the array attributes in which a subclass keeps its whole state
     view_shape: tuple[int, int]  # of the grid of codes that a symbolic observation starts with
     facts_dtype: np.dtype  # the record that `observe` fills for each environment

@@ -1,7 +1,7 @@
-"""Loading a checkpoint as an agent, for notebooks and tools. Nothing here takes a lock or writes a file."""
+"""Loading a checkpoint as an agent, with the script that trained it. Nothing here takes a lock or writes a file."""
 
+import dataclasses
 import functools
-import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -11,65 +11,90 @@ import numpy as np
 import torch
 
 from ellm_utils.checkpoint import Checkpoint, read_checkpoint
-from ellm_utils.cli import fail, require
+from ellm_utils.cli import fail, format_flag, require
 from ellm_utils.evaluation import get_world_seeds
-from ellm_utils.identity import UNKNOWN_CODE, get_env_name, hash_code
+from ellm_utils.flags import Role, list_flags
+from ellm_utils.identity import PROJECT_DIRECTORY, hash_script, list_changed_settings
+from ellm_utils.migration.headers import is_released_script
+
+SCRIPT_PATTERNS = ("[ef]*.py", "*baselines/*.py", "*examples/*.py")  # in a checkout, and in site-packages
 
 
 def find_script(checkpoint: Checkpoint) -> Path:
-    """The installed script, or a file in the working directory that has the code which trained the checkpoint.
+    """The script with the code that trained the checkpoint, in the working directory or in this project.
 
-    The copy in the run directory is never chosen, as running it would trust whoever made that directory.
+    An agent of an earlier release gets today's version of its script. A run directory is never searched, as running
+    a file from it would trust whoever made that directory.
     """
-    name, code = checkpoint["script"], checkpoint["identity"]["code"][-1]
-    spec: Any = importlib.util.find_spec(name) or importlib.util.find_spec(f"ellm_baselines.{name}")
-    own_files = [path for path in Path().glob("*.py") if not path.name.startswith("script_")]
-    for path in [Path(spec.origin), *own_files]:
-        if name.encode() in path.read_bytes() and hash_code(path, get_env_name(checkpoint["args"])) == code:
+    name, script_hash = checkpoint["script"], checkpoint["script_hash"]
+    own_paths = [] if Path("checkpoint.pt").exists() else [*Path().glob("*.py")]
+    project_paths = [path for pattern in SCRIPT_PATTERNS for path in PROJECT_DIRECTORY.glob(pattern)]
+    for path in sorted(own_paths + project_paths, key=lambda path: path.stem != name):
+        if path.is_file() and hash_script(path) == script_hash:
             return path
-    if code != UNKNOWN_CODE:
-        print(f"Using the installed {name}; the run's own code is its script_{code}.py.", file=sys.stderr)
-    return Path(spec.origin)
+    for path in project_paths:
+        if path.stem == name and is_released_script(name, script_hash):
+            if not is_released_script(name, hash_script(path)):
+                print(f"Using {path}, which has been edited since it trained this agent.", file=sys.stderr)
+            return path
+    advice = f"its run directory has a copy, script_{checkpoint['identity']['code'][-1]}.py"
+    fail(
+        f"no script here has the code that trained this agent ({name}); name one that you trust with --script: {advice}"
+    )
 
 
 def import_script(path: Path) -> ModuleType:
-    spec: Any = importlib.util.spec_from_file_location(f"ellm_loaded_{path.stem}", path)
-    require(spec and path.is_file(), f"there is no script {path}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    """Run the file as a module, which may import its neighbours."""
+    require(path.is_file(), f"there is no script {path}")
+    module = sys.modules[f"ellm_loaded_{path.stem}"] = ModuleType(f"ellm_loaded_{path.stem}")
+    module.__file__ = str(path.resolve())
+    sys.path.append(str(path.resolve().parent))
     exec(compile(path.read_bytes(), path, "exec"), vars(module))  # without a loader, which would write bytecode
     return module
 
 
-def build_args(script: ModuleType, checkpoint: Checkpoint, flags: dict[str, Any]) -> Any:
-    known = {name: value for name, value in checkpoint["args"].items() if name in script.Args.__dataclass_fields__}
-    return script.Args(**known | flags)
+def load_script(checkpoint: Checkpoint, path: str | Path | None, flags: dict[str, Any]) -> tuple[ModuleType, Any]:
+    """The script at `path`, or else the checkpoint's own, and its `Args`: the run's, overridden by `flags`."""
+    script = import_script(Path(path) if path else find_script(checkpoint))
+    require({"Args", "load_policy"} <= vars(script).keys(), f"{script.__file__} must define Args and load_policy")
+    values = checkpoint["args"] | dict.fromkeys(list_flags(script.Args, Role.INPUT_FILE)) | flags
+    args = script.Args(**{name: value for name, value in values.items() if name in script.Args.__dataclass_fields__})
+    for name in set(list_changed_settings(args, checkpoint["settings"])) - flags.keys():
+        fail(f"{format_flag(name)} {getattr(args, name)} is missing, or has changed since the agent was trained")
+    return script, args
 
 
 class Agent:
     """A trained policy in one environment. `caption`, `goals` and `q_values` describe the current state."""
 
-    def __init__(self, checkpoint: Checkpoint, script: ModuleType, flags: dict[str, Any]) -> None:
-        self.args = build_args(script, checkpoint, {"device": "cpu", "threads": 1, "cache_dir": ""} | flags)
-        self.load_policy = functools.partial(script.load_policy, self.args, checkpoint)
+    def __init__(self, checkpoint: Checkpoint, path: str | Path | None, flags: dict[str, Any]) -> None:
+        seed = flags.pop("seed", checkpoint["args"]["seed"])  # of the worlds only: the policy keeps the run's
+        self.script, args = load_script(checkpoint, path, {"device": "cpu", "threads": 1, "cache_dir": ""} | flags)
+        unknown_flags = flags.keys() - vars(args).keys()
+        require(not unknown_flags, f"{checkpoint['script']} has no flag {', '.join(map(format_flag, unknown_flags))}")
+        self.args = dataclasses.replace(args, seed=seed)
+        self.load_policy = functools.partial(self.script.load_policy, args, checkpoint)
         try:
             self.reset()
         except RuntimeError as error:
             fail("the checkpoint does not fit this script; name the one that trained it", error)
         is_same_world = self.envs.fingerprint[:16] == checkpoint["identity"]["world"]
-        require(is_same_world or "scene" in flags, "the files that describe the agent's world have changed")
+        is_world_named = flags.keys() & list_flags(type(args), Role.NAME_OR_PATH)
+        require(is_same_world or is_world_named, "the files that describe the agent's world have changed")
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode; by default in the first world of the run's evaluation."""
-        self.envs, self.policy = self.load_policy(1)
+        self.policy = self.load_policy(1)
+        self.envs = self.policy.envs
         self.done = False
         seeds = get_world_seeds(self.args.seed, range(1), evaluation=True) if seed is None else [seed]
         self.observe(*self.envs.reset(seed=seeds))
 
+    @torch.no_grad()
     def observe(self, obs: np.ndarray, info: dict[str, Any]) -> None:
-        with torch.no_grad():
-            decision = self.policy(obs, info)
+        decision = self.policy(obs, info)
         self.caption = " ".join(decision.captions[0])
-        self.goals = [] if decision.goals is None else list(decision.goals[0])
+        self.goals = list(decision.goals[0]) if decision.goals else []
         self.q_values = dict(zip(self.envs.action_names, decision.q_values[0].tolist(), strict=True))
 
     def step(self, action: str | None = None) -> str:
@@ -91,5 +116,4 @@ class Agent:
 
 def load_agent(source: str | Path, script: str | Path | None = None, **flags: Any) -> Agent:
     """The agent in a run directory or checkpoint file. `flags` override the run's, as in `data_dir="housekeep"`."""
-    checkpoint = read_checkpoint(source, data_dir=flags.get("data_dir"))
-    return Agent(checkpoint, import_script(Path(script) if script else find_script(checkpoint)), flags)
+    return Agent(read_checkpoint(source, flags), script, flags)

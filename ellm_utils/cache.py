@@ -72,6 +72,7 @@ class SentenceEncoder:
     def __init__(self, name: str, cache_dir: str | None) -> None:
         self.name = name
         self.cache = AnswerCache(cache_dir)
+        self.embeddings: dict[str, np.ndarray] = {}
 
     @property
     def model(self) -> Any:
@@ -83,4 +84,13 @@ class SentenceEncoder:
         embeddings = self.cache.get(question)
         if embeddings is None:
             embeddings = self.cache.put(question, self.model.encode(list(texts), normalize_embeddings=True).tolist())
-        return np.array(embeddings, np.float32)
+        matrix = np.array(embeddings, np.float32)
+        self.embeddings.update(zip(texts, matrix, strict=True))
+        return matrix
+
+    def embed_text(self, text: str) -> np.ndarray:
+        return self.embeddings[text] if text in self.embeddings else self.embed([text])[0]
+
+    def compute_cosine(self, first: str, second: str) -> float:
+        """Rounded, so that equal texts have exactly 1."""
+        return round(float(self.embed_text(first) @ self.embed_text(second)), 5)

@@ -34,6 +34,12 @@ def format_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def require_defaults(args: Any, names: str, reason: str) -> None:
+    """Exit if one of the flags in the space-separated `names` is given. It would be recorded, but have no effect."""
+    for name in names.split():
+        require(getattr(args, name, None) == getattr(type(args), name, None), f"{format_flag(name)} {reason}")
+
+
 def validate_args(args: Any) -> None:
     """Check the ranges that the fields of `args` declare, and that `args.device` exists."""
     try:

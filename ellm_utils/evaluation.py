@@ -1,29 +1,31 @@
 """The evaluation rollout and its video."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import imageio.v2 as imageio
+import imageio_ffmpeg
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
 from ellm_envs.statistics import Record, measure_episodes, summarize_episodes
 from ellm_envs.text_panel import add_text_panel
-from ellm_utils.identity import get_env_name
+from ellm_utils.files import create_atomically
 
 BATCH_SIZE = 100
 Info = dict[str, Any]
+Envs = Any  # a vector environment of ellm_envs, or a wrapper that forwards its attributes
 
 
 class Decision(NamedTuple):
     """What a policy makes of a batch of states."""
 
-    q_values: torch.Tensor  # (num_envs, num_actions)
+    q_values: Any  # (num_envs, num_actions)
     captions: list[tuple[str, ...]]
-    goals: Any = None  # for each environment, the goals' texts
-    transition_captions: Any = None  # for each environment, the caption of the last step or ""
+    goals: Any = None  # for each environment, the goals that can still be rewarded
+    transition_captions: Any = None  # for each environment, the caption of the last step or None
 
     def describe(self, index: int) -> dict[str, str]:
         text = {"Just did": self.transition_captions[index] or "-"} if self.transition_captions is not None else {}
@@ -31,8 +33,7 @@ class Decision(NamedTuple):
         return text | ({"Goals": ", ".join(self.goals[index])} if self.goals is not None else {})
 
 
-Policy = Callable[[np.ndarray, Info], Decision]
-PolicyLoader = Callable[[int], tuple[Any, Policy]]  # num_envs -> evaluation environments, and a policy for them
+PolicyLoader = Callable[[int], Any]  # num_envs -> a policy, which has `envs` and maps (obs, info) to a Decision
 
 
 class Step(NamedTuple):
@@ -52,12 +53,13 @@ def remove_final_step(info: Info) -> Info:
 
 
 def play_episodes(
-    args: Any, load_policy: PolicyLoader, episode_count: int, measure: Callable, on_step: Callable[[Step], None] | None
+    args: Any, load_policy: PolicyLoader, episode_count: int, measure: Callable, observers: Sequence[Callable]
 ) -> Iterator[Record]:
     """Play each episode to its end, greedily but for a share `args.eval_e` of random actions, and measure it."""
     for first in range(0, episode_count, BATCH_SIZE):
         indices = range(episode_count)[first : first + BATCH_SIZE]
-        envs, policy = load_policy(len(indices))
+        policy = load_policy(len(indices))
+        envs = policy.envs
         rng = np.random.default_rng([args.seed, first])
         obs, info = envs.reset(seed=get_world_seeds(args.seed, indices, evaluation=True))
         is_live, returns = np.ones(len(indices), bool), np.zeros(len(indices))
@@ -67,8 +69,8 @@ def play_episodes(
             obs, info = tree_map(lambda array: array[rows], (obs, remove_final_step(info)))  # noqa: B023
             with torch.no_grad():
                 decision = policy(obs, info)
-            if on_step:
-                on_step(Step(envs, info, decision, is_live))
+            for observe in observers:
+                observe(Step(envs, info, decision, is_live))
             actions = decision.q_values.argmax(dim=1).cpu().numpy()
             is_random = rng.random(is_live.sum()) < args.eval_e
             random_actions = rng.integers(envs.single_action_space.n, size=is_live.sum())
@@ -85,20 +87,19 @@ def evaluate_policy(
     load_policy: PolicyLoader,
     directory: Path,
     measure: Callable = measure_episodes,
-    on_step: Callable[[Step], None] | None = None,
+    observers: Sequence[Callable] = (),
 ) -> dict[str, Any]:
     """Print and return the means of `args.eval_episodes`. With `args.capture_video`, record one in `directory`."""
-    results = summarize_episodes(list(play_episodes(args, load_policy, args.eval_episodes, measure, on_step)))
+    descriptions = set()
+    observers = [*observers, lambda step: descriptions.add(step.envs.description)]
+    results = summarize_episodes(list(play_episodes(args, load_policy, args.eval_episodes, measure, observers)))
     for name, rate in sorted(results.get("achievement_rates", {}).items(), key=lambda item: -item[1]):
         print(f"{name:20}{rate:6.0%}")
-    if "success_rate" not in results:
-        result, setting = f"{results['achievements_per_episode']:.2f} achievements per episode", "on unseen worlds"
+    if "success_rate" in results:
+        result = f"Success rate {results['success_rate']:.2f}"
     else:
-        result, setting = f"Success rate {results['success_rate']:.2f}", f"on {getattr(args, 'task', 'unseen seeds')}"
-    if get_env_name(vars(args)) == "housekeep":
-        episodes = "held-out episodes" if args.episodes > 1 else "the episode that it trained on"
-        setting = f"in {args.scene or 'the built-in model-labelled home'}, on {episodes}"
-    print(f"{result} {setting} ({args.eval_episodes} episodes)")
+        result = f"{results['achievements_per_episode']:.2f} achievements per episode"
+    print(f"{result} {descriptions.pop()} ({args.eval_episodes} episodes)")
     if args.capture_video:
         record_video(args, load_policy, directory / "video.mp4")
     return results
@@ -106,14 +107,16 @@ def evaluate_policy(
 
 def compute_success_rate(args: Any, load_policy: PolicyLoader) -> float:
     """A quicker evaluation for use during training, on half of `args.eval_episodes`."""
-    records = play_episodes(args, load_policy, (args.eval_episodes + 1) // 2, measure_episodes, None)
+    records = play_episodes(args, load_policy, (args.eval_episodes + 1) // 2, measure_episodes, ())
     return summarize_episodes(list(records))["success_rate"]
 
 
 def record_video(args: Any, load_policy: PolicyLoader, path: Path) -> None:
-    with imageio.get_writer(path, fps=8) as video:
+    with create_atomically(path) as temporary:
+        with imageio.get_writer(temporary, fps=8, ffmpeg_log_level="quiet") as video:
 
-        def draw_frame(step: Step) -> None:
-            video.append_data(add_text_panel(step.envs.render()[0], step.decision.describe(0)))
+            def draw_frame(step: Step) -> None:
+                video.append_data(add_text_panel(step.envs.render()[0], step.decision.describe(0)))
 
-        list(play_episodes(args, load_policy, 1, measure_episodes, draw_frame))
+            list(play_episodes(args, load_policy, 1, measure_episodes, [draw_frame]))
+        imageio_ffmpeg.count_frames_and_secs(temporary)  # raises if the file is incomplete; the writer does not

@@ -4,22 +4,16 @@ import ast
 import functools
 import hashlib
 import json
+import site
+import sysconfig
 from pathlib import Path
 from typing import Any
 
-# Flags that do not change what a run learns or measures. For paths, the identity holds a digest of the content.
-NEUTRAL_FLAGS = {"run_dir", "resume", "device", "threads", "capture_video", "checkpoint_seconds", "cache_dir"}
-NEUTRAL_FLAGS |= {"data_dir", "llm_budget", "llm_base_url", "goals_file", "checkpoint"}
-NEUTRAL_FLAGS |= {"track", "wandb_project_name", "wandb_entity"}
-RESUMABLE_FLAGS = NEUTRAL_FLAGS - {"checkpoint"} | {"total_timesteps", "eval_episodes", "eval_e"}
-UNKNOWN_CODE = "format-1"  # which recorded no hash
-# Flags that it lacked, at the values that keep its runs as they were.
-FLAGS_OF_FORMAT_1: dict[str, Any] = {"grounding_threshold": 1.0, "double_q": True, "rare_share": 0.0}
-FLAGS_OF_FORMAT_1 |= {"stock_reward": 0.0, "renewal": 0.0}
-FLAGS_OF_FORMAT_1 |= dict.fromkeys(["pose_input", "memory", "transition_input", "aim_after_change"], False)
-FLAGS_OF_FORMAT_1 |= dict.fromkeys(["progress_reward", "visit_reward", "sight_reward", "stall_steps"], 0)
-SHARED_MODULES = ("vector", "frames", "odometry", "tasks")  # of ellm_envs; they shape the runs of both simulators
-SIMULATOR_DIRECTORY = Path(__file__).parents[1] / "ellm_envs"
+from ellm_utils.flags import RESUMABLE_SETTINGS, Role, list_flags
+
+PROJECT_DIRECTORY = Path(__file__).resolve().parents[1]
+LIBRARY_DIRECTORIES = {*site.getsitepackages(), site.USER_SITE, sysconfig.get_path("stdlib")}
+CONTENT_PREFIX = "content:"
 
 
 def compute_digest(value: Any) -> str:
@@ -40,29 +34,69 @@ def describe_syntax(node: Any) -> Any:
 
 
 @functools.cache
-def hash_sources(*sources: bytes) -> str:
-    return compute_digest([describe_syntax(ast.parse(source)) for source in sources])[:8]
+def analyze_source(source: bytes) -> tuple[str, set[str]]:
+    """A digest that ignores comments and formatting, and the top-level names of the imported modules."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # such a file has trained no run
+        return "", set()
+    modules = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            modules.append(node.module)
+    return compute_digest(describe_syntax(tree))[:8], {module.partition(".")[0] for module in modules}
 
 
-def hash_code(script: Path, env_name: str) -> str:
-    """A digest of the script and of the modules of the simulator `env_name`."""
-    simulator = sorted(path for name in (env_name, *SHARED_MODULES) for path in SIMULATOR_DIRECTORY.glob(f"{name}*.py"))
-    return hash_sources(*(path.read_bytes() for path in (script, *simulator)))
+def hash_script(path: Path) -> str:
+    return analyze_source(path.read_bytes())[0]
 
 
-def list_code_hashes(script: Path) -> list[str]:
-    """The script's digest with either simulator."""
-    return [hash_code(script, env_name) for env_name in ("crafter", "housekeep")]
+def hash_code(script: Path) -> str:
+    """A digest of the script, and of each module and whole package that it imports from this project or beside it."""
+    paths, visited_names = [script], set[str]()
+    for path in paths:  # the list grows as imports are found
+        for name in analyze_source(path.read_bytes())[1] - visited_names:
+            visited_names.add(name)
+            for directory in {script.resolve().parent, PROJECT_DIRECTORY}:
+                if name.startswith("ellm_") or str(directory) not in LIBRARY_DIRECTORIES:
+                    paths += [*directory.glob(f"{name}.py"), *directory.glob(f"{name}/**/*.py")]
+    return compute_digest(sorted(set(map(hash_script, paths))))[:8]
 
 
-def get_env_name(args: dict[str, Any]) -> str:
-    is_housekeep = args["task"] == "rearrange" if "task" in args else "rules" not in args
-    return args.get("env", "housekeep" if is_housekeep else "crafter")
+def describe_content(path: Path) -> str:
+    """A digest of a file's bytes, or of all files in a directory."""
+    digest = hashlib.sha256()
+    for file in [path, *sorted(path.rglob("*"))]:
+        if file.is_file():
+            digest.update(file.read_bytes())
+    return CONTENT_PREFIX + digest.hexdigest()[:16]
+
+
+def get_settings(args: Any) -> dict[str, Any]:
+    """The flags that can change a result. One that names a file or directory has its content's digest as its value."""
+    operational_flags = list_flags(type(args), Role.OPERATIONAL)
+    settings = {name: value for name, value in vars(args).items() if name not in operational_flags}
+    for name in list_flags(type(args), Role.NAME_OR_PATH):
+        if settings[name] and (path := Path(settings[name]).expanduser()).exists():
+            settings[name] = describe_content(path)
+    return settings
+
+
+def list_changed_settings(args: Any, saved: dict[str, Any]) -> list[str]:
+    """The names of the settings in which `args` differ from the `saved` ones. A new flag must be at its default."""
+    saved = vars(type(args)()) | saved
+    return [
+        name
+        for name, value in get_settings(args).items()
+        if name not in RESUMABLE_SETTINGS and saved[name] not in (value, getattr(args, name))
+    ]
 
 
 def describe_guide(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A pretrained agent's identity, which all seeds of one method share."""
-    ignored = RESUMABLE_FLAGS | {"seed", "exp_name", "scene"}  # the world's digest stands for the scene
-    settings = {name: value for name, value in checkpoint["args"].items() if name not in ignored}
+    ignored = RESUMABLE_SETTINGS | {"seed", "exp_name"}
+    settings = {name: value for name, value in checkpoint["settings"].items() if name not in ignored}
     description = {"script": checkpoint["script"], "steps": checkpoint["progress"]["global_step"]}
     return description | checkpoint["identity"] | {"settings": compute_digest(settings)}

@@ -30,6 +30,8 @@ def remove_reasoning(reply: str) -> str:
 class LanguageModel:
     """The model is loaded, and its libraries are imported, only when an answer is missing from the cache."""
 
+    is_waiting = False  # whether the main thread waits for an answer, in which case a signal may interrupt it
+
     def __init__(
         self,
         name: str,
@@ -101,6 +103,7 @@ class LanguageModel:
         affordable = missing[: int(min(max(budget - self.query_count, 0), len(missing)))]
         threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
         try:
+            LanguageModel.is_waiting = True
             torch.set_num_threads(ALL_THREADS)
             torch.set_float32_matmul_precision("highest")
             answers = ask(affordable) if affordable else []
@@ -109,6 +112,7 @@ class LanguageModel:
                 self.cache.put(self.get_key(question), answer)
                 self.query_count += 1
         finally:
+            LanguageModel.is_waiting = False
             torch.set_num_threads(threads)
             torch.set_float32_matmul_precision(precision)
         if len(affordable) < len(missing):
@@ -141,18 +145,26 @@ class LanguageModel:
         )
 
     def compute_likelihoods(
-        self, prompts: Sequence[str], phrases: Sequence[str], question: str, end: str = ""
-    ) -> np.ndarray:
-        """The probability that each phrase, followed by `end`, completes each prompt. Shape (prompts, phrases).
+        self, prompts: Iterable[str], phrases: Sequence[str], question: str, end: str = ""
+    ) -> list[dict[str, float]]:
+        """For each prompt, the probability that each phrase, followed by `end`, completes it.
 
         A server cannot score given text, so it gives the probability of yes to `question.format(prompt, phrase)`.
         """
-        if not self.base_url:
-            return np.exp(self.score_batch(prompts, [f" {phrase}{end}" for phrase in phrases]))
-        log_odds = self.score_yes([question.format(prompt, phrase) for prompt in prompts for phrase in phrases])
-        return 1 / (1 + np.exp(-np.reshape(log_odds, (len(prompts), len(phrases)))))
+        if self.base_url:
+            log_odds = self.score_yes([question.format(prompt, phrase) for prompt in prompts for phrase in phrases])
+            table = 1 / (1 + np.exp(-np.reshape(log_odds, (-1, len(phrases) or 1))))
+        else:
+            table = np.exp(self.score_batch(list(prompts), [f" {phrase}{end}" for phrase in phrases]))
+        return [dict(zip(phrases, row, strict=True)) for row in table.tolist()]
 
-    def complete_lines(self, prompts: Sequence[str], min_probability: float) -> list[dict[str, float]]:
+    def require_decisive(self, probabilities: dict[str, float]) -> dict[str, float]:
+        """Return a server's probabilities of yes. Exit if all are near 0.5, which further questions would not mend."""
+        is_decisive = any(abs(probability - 0.5) > 0.25 for probability in probabilities.values())
+        require(is_decisive, f"--llm {self.name} cannot judge goals: it says yes to every phrase with about 0.5")
+        return probabilities
+
+    def complete_lines(self, prompts: Iterable[str], min_probability: float) -> list[dict[str, float]]:
         """Every end of each prompt's last line that a local model gives at least `min_probability`."""
         return self.answer(
             [["lines", prompt, min_probability] for prompt in prompts],
@@ -178,3 +190,11 @@ class LanguageModel:
         questions = [[messages, max_tokens] for messages in conversations]
         replies = self.answer(questions, functools.partial(self.ask_each, ask), self.chat_budget)
         return [remove_reasoning(reply) for reply in replies]
+
+    def chat_few_shot(self, instruction: str, examples: dict[str, str], questions: Iterable[str]) -> dict[str, str]:
+        """A short reply to each distinct question, after the `instruction` and the `examples` with their replies."""
+        messages = [{"role": "system", "content": instruction}]
+        for question, reply in examples.items():
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        conversations = {question: [*messages, {"role": "user", "content": question}] for question in questions}
+        return dict(zip(conversations, self.chat([*conversations.values()], max_tokens=48), strict=True))

@@ -1,17 +1,14 @@
-"""The run directory: its lock, configuration, signals, episode log and checkpoints."""
+"""The run directory: its lock, its configuration, its checkpoints and its summary."""
 
 import contextlib
-import dataclasses
+import functools
+import gc
 import importlib.metadata
 import importlib.util
-import inspect
-import json
-import os
 import shutil
 import signal
 import sqlite3
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,94 +18,75 @@ import filelock
 import numpy as np
 import threadpoolctl
 import torch
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from ellm_envs.statistics import EpisodeStatistics, measure_episodes
-from ellm_utils import checkpoint as checkpoints
-from ellm_utils.checkpoint import Checkpoint, read_checkpoint, write_atomically
-from ellm_utils.cli import fail, format_flag, parse_flags, require, validate_args
-from ellm_utils.identity import (
-    FLAGS_OF_FORMAT_1,
-    RESUMABLE_FLAGS,
-    UNKNOWN_CODE,
-    compute_digest,
-    describe_guide,
-    get_env_name,
-    hash_code,
-)
-from ellm_utils.migration import replay_live_episodes
+from ellm_envs.statistics import measure_episodes
+from ellm_utils.buffers import RingBuffer
+from ellm_utils.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from ellm_utils.cli import fail, require, validate_args
+from ellm_utils.evaluation import compute_success_rate, evaluate_policy, get_world_seeds
+from ellm_utils.files import read_json, write_json
+from ellm_utils.goals_file import read_scores
+from ellm_utils.identity import compute_digest, get_settings, hash_code, hash_script
+from ellm_utils.language_model import LanguageModel
+from ellm_utils.logs import Logs
+from ellm_utils.migration.checkpoints import FORMAT_VERSION
+from ellm_utils.migration.headers import migrate_summary
+from ellm_utils.resume import check_resumable, find_run, get_script_path, parse_args
+from ellm_utils.signals import StopSignal
+from ellm_utils.training_state import TrainingState
 
+__all__ = ["Run", "parse_args"]
 PACKAGES = ("torch", "numpy", "crafter", "gymnasium", "transformers", "sentence-transformers")
 LOG_PERIOD = 10_000  # steps
 
 
-def parse_args(args_type: Any, argv: list[str] | None = None, get_defaults: Callable[[Any], dict] | None = None) -> Any:
-    """Omitted flags take the values of the run that --resume --run-dir names, or else those of `get_defaults(args)`."""
-    args = parse_flags(args_type, argv, {})
-    if args.resume and args.run_dir:
-        defaults = checkpoints.load_file(args.run_dir, verify=False)["args"]
-        defaults |= {"goals_file": None}  # the checkpoint holds the scores
-    else:
-        defaults = get_defaults(args) if get_defaults else {}
-    return parse_flags(args_type, argv, defaults)
-
-
-def keep_format_1_flags(args: Any, run: dict[str, Any]) -> Any:
-    """For a `run` that began in format 1, a copy of `args` in which later flags that are at their default are off."""
-    if "identity" in run and run["identity"]["code"][0] != UNKNOWN_CODE:
-        return args
-    names = [name for name in FLAGS_OF_FORMAT_1 if getattr(args, name, None) == getattr(type(args), name, "")]
-    return dataclasses.replace(args, **{name: FLAGS_OF_FORMAT_1[name] for name in names})
-
-
-def list_changed_flags(args: Any, run: dict[str, Any]) -> list[str]:
-    """How `args` differ from those of `run`, which is a checkpoint or a config."""
-    args, saved = keep_format_1_flags(args, run), vars(type(args)()) | FLAGS_OF_FORMAT_1 | run["args"]
-    names = [name for name, value in vars(args).items() if name not in RESUMABLE_FLAGS and saved[name] != value]
-    return [f"{format_flag(name)} was {saved[name]}, not {getattr(args, name)}" for name in names]
+def configure_process(args: Any) -> None:
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(args.threads)
+    torch.set_float32_matmul_precision("medium")  # bfloat16 products where the hardware has them
+    threadpoolctl.threadpool_limits(1, "blas")  # NumPy's idle threads spin, and take cores from torch's
+    # Once glibc has freed a block of this size, it keeps smaller ones, which saves hundreds of page faults per update.
+    np.empty(30 * 2**20, np.uint8)
 
 
 class Run:
     """A context manager around training. Errors of the file system, the cache and the model leave it as one line."""
 
-    def __init__(self, script: str, args: Any, default_name: str) -> None:
+    def __init__(self, args: Any, env_name: str, label: str) -> None:
+        """`label` names the directory, unless --exp-name or --run-dir does."""
         validate_args(args)
         require(not args.track or importlib.util.find_spec("wandb"), "--track needs wandb: pip install wandb")
-        self.script, self.args = script, args
-        self.script_file = Path(inspect.getfile(type(args)))
-        self.source = self.script_file.read_bytes()
-        self.code = hash_code(self.script_file, get_env_name(vars(args)))
-        self.prefix = f"{args.exp_name or default_name}_seed{args.seed}_"
-        self.global_step, self.seconds, self.log_bytes = 0, 0.0, 0
-        self.stop_signal = 0
-        self.resources = contextlib.ExitStack()
-        self.directory = self.find_directory()
-        self.is_directory_new = not self.directory.exists()
-        self.checkpoint: Checkpoint = {}  # the one to resume from, until `start`
-        torch.set_num_threads(args.threads)
-        threadpoolctl.threadpool_limits(1, "blas")  # NumPy's idle threads spin, and take cores from torch's
-        torch.set_float32_matmul_precision("medium")  # bfloat16 products where the hardware has them
-        torch.manual_seed(args.seed)
-
-    def find_directory(self) -> Path:
-        args, goals_file = self.args, getattr(self.args, "goals_file", None)
+        configure_process(args)
+        script = get_script_path(type(args))
+        self.args, self.source, self.code = args, script.read_bytes(), hash_code(script)
+        self.identity: dict[str, Any] = {"code": [self.code], "world": "", "goals": "", "guide": None}
+        self.header = dict(
+            script=script.stem,
+            script_file=script.name,
+            script_hash=hash_script(script),
+            env=env_name,
+            args=vars(args).copy(),
+            settings=get_settings(args),
+            identity=self.identity,
+        )
+        self.name = f"{args.exp_name or label}_seed{args.seed}"
         if args.run_dir:
-            return Path(args.run_dir).expanduser()
-        if not args.resume:
-            settings = {name: value for name, value in vars(args).items() if name not in RESUMABLE_FLAGS}
-            digest = compute_digest([settings, goals_file, self.code, self.script_file.name])[:6]
-            return Path("runs", f"{self.prefix}{digest}_{time.strftime('%Y%m%d-%H%M%S')}")
-        candidates = []
-        for path in Path("runs").glob(f"{self.prefix}*/config.json"):
-            config = json.loads(path.read_bytes())
-            is_same_file = config.get("script_file", self.script_file.name) == self.script_file.name
-            has_same_goals = config["args"].get("goals_file") == goals_file
-            if is_same_file and has_same_goals and not list_changed_flags(args, config):
-                has_same_code = config.get("identity", {}).get("code", [])[-1:] == [self.code]
-                candidates.append((has_same_code, path.parent.name.rpartition("_")[2], path.parent))
-        require(candidates, "no run in runs/ has these settings; give --run-dir")
-        return max(candidates)[2]
+            self.directory = Path(args.run_dir).expanduser()
+        elif args.resume:
+            self.directory = find_run(args, f"{self.name}_", script.stem, self.code)
+        else:
+            digest = compute_digest(self.header)[:6]
+            self.directory = Path("runs", f"{self.name}_{digest}_{time.strftime('%Y%m%d-%H%M%S')}")
+        self.is_directory_new = not self.directory.exists()
+        self.world_seeds = get_world_seeds(args.seed, range(args.num_envs))
+        self.progress: dict[str, Any] = dict(global_step=0, seconds=0.0, log_bytes=0, start_time=str(time.time()))
+        self.checkpoint: Checkpoint = {}  # the one to resume from, until `start`
+        self.resources = contextlib.ExitStack()
+        self.stop_signal = StopSignal()
+
+    @property
+    def global_step(self) -> int:
+        return self.progress["global_step"]
 
     def __enter__(self) -> "Run":
         args, directory = self.args, self.directory
@@ -118,24 +96,24 @@ class Run:
             self.resources.enter_context(filelock.FileLock(directory / "run.lock", blocking=False))
             self.resources.callback(self.remove_if_unused)
             if args.resume:
-                self.checkpoint = read_checkpoint(directory, [self.script], getattr(args, "data_dir", None))
-                require("replay_buffer" in self.checkpoint, f"cannot resume {directory}: it holds an exported agent")
-                changes = list_changed_flags(args, self.checkpoint)
-                require(not changes, f"cannot resume {directory} with other settings: {'; '.join(changes)}")
-                vars(args).update(vars(keep_format_1_flags(args, self.checkpoint)))
+                self.checkpoint = read_checkpoint(directory, vars(args))
+                check_resumable(args, self.header, self.checkpoint, directory)
             else:
-                is_empty = {file.name for file in directory.iterdir()} <= {"run.lock", "checkpoint.tmp"}
-                require(is_empty, f"{directory} is not empty: add --resume to continue it, or choose another --run-dir")
+                message = f"{directory} is not empty: add --resume to continue it, or choose another --run-dir"
+                require(self.is_empty(), message)
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
         return self
 
     def __exit__(self, error_type: Any, error: BaseException | None, traceback: Any) -> None:
-        with self.resources:
-            if isinstance(error, ConnectionError) and hasattr(self, "log"):  # a server failed, or the budget is spent
-                self.save_checkpoint()
-                fail(f"{error}. {self.describe_resume()}")
+        try:
+            # The model raises these while it is asked, which is before an iteration changes any state.
+            if isinstance(error, ConnectionError | KeyboardInterrupt) and hasattr(self, "saved_step"):
+                self.finish_training()
+                error = OSError(f"{error}. {self.describe_resume()}") if isinstance(error, OSError) else error
+        finally:
+            self.resources.__exit__(error_type, error, traceback)
         if isinstance(error, filelock.Timeout):
             fail(f"another process is using {self.directory}")
         if isinstance(error, sqlite3.Error):
@@ -145,185 +123,174 @@ class Run:
         if isinstance(error, KeyboardInterrupt):
             sys.exit(128 + signal.SIGINT)
 
+    def is_empty(self) -> bool:
+        return all(file.name == "run.lock" or ".tmp" in file.suffixes for file in self.directory.iterdir())
+
     def remove_if_unused(self) -> None:
         """A run that failed before it started leaves no directory, unless the user made it."""
-        if self.is_directory_new and {file.name for file in self.directory.iterdir()} <= {"run.lock"}:
+        if self.is_directory_new and self.is_empty():
             shutil.rmtree(self.directory, ignore_errors=True)
 
     def describe_resume(self) -> str:
         return f"Saved; to go on: --resume --run-dir {self.directory}"
 
-    @property
-    def stop_requested(self) -> bool:
-        return self.stop_signal != 0
+    def load_scores(self, path: str | None, ask: Callable, agent: Any, facts: Any = None) -> dict:
+        """The scores in the goals file at `path`, or else `ask(agent)`. They become part of the identity.
 
-    def start(self, envs: Any, components: dict[str, Any], measure: Callable = measure_episodes, **tables: Any) -> None:
-        """Restore `envs` and `components` if resuming, and open the logs. `tables` are saved as they are."""
-        args, saved = self.args, self.checkpoint
-        self.statistics = EpisodeStatistics(args.num_envs, measure)
-        self.components = {name: component for name, component in components.items() if component is not None}
-        self.components |= {"envs": envs.unwrapped, "statistics": self.statistics}
-        self.tables = tables
-        self.has_growing_scores = getattr(args, "ask", "") == "generate"
-        self.saved_args = vars(args).copy()
-        self.identity = {
-            "code": [self.code],
-            "world": envs.fingerprint[:16],
-            "goals": compute_digest(tables["scores"]) if tables.get("scores") and not self.has_growing_scores else "",
-            "guide": describe_guide(tables["guide"]) if tables.get("guide") else None,
-        }
-        if saved:
-            self.restore(envs, saved)
-            saved.clear()  # unmaps the file, which Windows could not replace otherwise
+        A resumed run has its scores in the checkpoint, so nothing is asked, and `path` must hold the same scores.
+        """
+        if path:
+            scores = read_scores(path, facts)
+        elif self.checkpoint:
+            scores = self.checkpoint["scores"]
         else:
-            self.write_checkpoint()
-        self.log = self.resources.enter_context((self.directory / "episodes.jsonl").open("ab"))
-        require(self.log.tell() >= self.log_bytes, f"{self.log.name} is shorter than when the checkpoint was written")
-        self.log.truncate(self.log_bytes)  # episodes after the checkpoint will be played again
-        self.write_config()
-        if args.track:
-            self.start_tracking()
-        self.writer = self.resources.enter_context(SummaryWriter(self.directory, purge_step=self.global_step + 1))
-        options: dict[str, Any] = {"unit": "step", "unit_scale": True, "mininterval": 1}
-        self.bar = self.resources.enter_context(tqdm(total=args.total_timesteps, initial=self.global_step, **options))
-        self.handlers = self.resources.enter_context(contextlib.ExitStack())
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            self.handlers.callback(signal.signal, number, signal.signal(number, self.request_stop))
+            with agent.llm.exclusive():
+                scores = ask(agent)
+        self.identity["goals"] = compute_digest(scores) if scores else ""
+        if path and self.checkpoint:
+            message = f"cannot resume with other goals: {path} differs from the scores that this run started with"
+            require(self.identity["goals"] == self.checkpoint["identity"]["goals"], message)
+        return scores
+
+    def start(self, agent: Any, measure: Callable = measure_episodes, **components: Any) -> tuple[Any, dict]:
+        """Restore `agent` and `components` if resuming, and save them from now on. Return the first `obs` and `info`.
+
+        `measure` makes the record of a finished episode.
+        """
+        self.measure = measure
+        self.logs = self.resources.enter_context(Logs(self.args.num_envs, measure))
+        self.state = TrainingState(agent, components | {"statistics": self.logs.statistics})
+        self.identity["world"] = agent.envs.fingerprint[:16]
+        self.scores_digest = ""
+        if self.checkpoint:
+            self.restore(self.checkpoint)
+            self.checkpoint.clear()  # unmaps the file, which Windows could not replace otherwise
+        else:
+            self.save_checkpoint()
+
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+        reserved_bytes = sum(buffer.nbytes for buffer in self.state.list_components(RingBuffer))
+        config = self.header | {"versions": versions, "reserved_bytes": reserved_bytes}
+        write_json(self.directory / "config.json", config)
+        (self.directory / f"script_{self.code}.py").write_bytes(self.source)
+        self.logs.open(self.args, self.directory, self.name, self.progress)
+        self.writer, self.log_sample = self.logs.writer, self.logs.log_sample
+        self.resources.enter_context(self.stop_signal).listen()
+        gc.freeze()  # the libraries' many objects would otherwise be scanned again and again
+        self.resources.callback(gc.unfreeze)
+        self.resources.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)  # an iteration makes thousands of containers, and no cycles
         self.saved_step = self.global_step
         self.clock = self.saved_at = time.monotonic()
+        return agent.envs.get_observation()
 
-    def request_stop(self, signal_number: int, frame: Any) -> None:
-        self.stop_signal = signal_number
-
-    def restore(self, envs: Any, saved: Checkpoint) -> None:
-        args, progress, codes = self.args, saved["progress"], saved["identity"]["code"]
+    def restore(self, saved: Checkpoint) -> None:
         message = f"cannot resume {self.directory}: the files that describe its world have changed"
         require(saved["identity"]["world"] == self.identity["world"], message)
-        vars(self).update(progress)  # global_step, seconds and log_bytes
+        self.progress = saved["progress"]
         self.protect_summary()
-        if "goals_file" in self.saved_args:
-            self.saved_args["goals_file"] = args.goals_file or saved["args"].get("goals_file")
+        for name, value in vars(self.args).items():  # an input file stays on record, though it is not read again
+            if value is None:
+                self.header["args"][name] = saved["args"].get(name)
+
+        codes = saved["identity"]["code"]
         if codes[-1] != self.code:
             change = f"from {codes[-1]} to {self.code}"
             print(f"The code has changed since step {self.global_step}, {change}.", file=sys.stderr)
-        self.identity = saved["identity"] | {"code": codes if codes[-1] == self.code else [*codes, self.code]}
+            codes.append(self.code)
+        self.identity |= saved["identity"]
+        self.scores_digest = compute_digest(saved.get("scores"))
         try:
-            for name, component in self.components.items():
-                if name in saved:
-                    checkpoints.load_state(component, saved[name])
-        except (RuntimeError, ValueError) as error:
-            fail(f"cannot resume {self.directory}: its {name} does not fit this code", error)
-        if "live_episodes" in saved:
-            replay_live_episodes(args, envs, self.components, saved["live_episodes"])
+            self.state.restore(saved)
+        except (RuntimeError, ValueError, LookupError) as error:
+            fail(f"cannot resume {self.directory}: its checkpoint does not fit this code", error)
 
     def protect_summary(self) -> None:
         """Keep an earlier result from being replaced by another step's, or from being filed under new settings."""
-        summary_file = self.directory / "summary.json"
-        if not summary_file.exists():
-            return
-        summary = json.loads(summary_file.read_bytes())
-        message = f"{self.directory} has trained beyond its summary; give --total-timesteps {self.global_step} or more"
-        require(not self.args.total_timesteps <= summary["steps"] < self.global_step, message)
-        if "args" not in summary:  # format 1 kept them only in config.json, which is about to be rewritten
-            args = json.loads((self.directory / "config.json").read_bytes())["args"]
-            write_atomically(summary_file, summary | {"script": self.script, "args": args})
-
-    def describe(self) -> dict[str, Any]:
-        script = {"script": self.script, "script_file": self.script_file.name}
-        return script | {"args": self.saved_args, "identity": self.identity}
-
-    def write_config(self) -> None:
-        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-        write_atomically(self.directory / "config.json", self.describe() | {"versions": versions})
-        (self.directory / f"script_{self.code}.py").write_bytes(self.source)
-
-    def start_tracking(self) -> None:
-        import wandb
-        from wandb.integration.tensorboard import unpatch
-
-        args, directory = self.args, self.directory.resolve()
-        options: dict[str, Any] = {"project": args.wandb_project_name, "entity": args.wandb_entity, "dir": directory}
-        options |= {"name": self.prefix.rstrip("_"), "id": compute_digest(str(directory)), "resume": "allow"}
-        try:
-            self.resources.enter_context(wandb.init(config=self.saved_args, sync_tensorboard=True, **options))
-        except wandb.Error as error:
-            fail("--track cannot start Weights & Biases", error)
-        self.resources.callback(unpatch)
+        path = self.directory / "summary.json"
+        if path.exists():
+            summary = migrate_summary(*(read_json(path.with_stem(name)) for name in ("summary", "config", "goals")))
+            advice = f"give --total-timesteps {self.global_step} or more"
+            is_beyond = self.args.total_timesteps <= summary["steps"] < self.global_step
+            require(not is_beyond, f"{self.directory} has trained beyond its summary; {advice}")
+            write_json(path, summary)
 
     def build_checkpoint(self) -> Checkpoint:
-        progress = {"global_step": self.global_step, "seconds": self.seconds, "log_bytes": self.log_bytes}
-        header = {"script": self.script, "format_version": checkpoints.FORMAT_VERSION, "args": self.saved_args}
-        states = {name: checkpoints.get_state(component) for name, component in self.components.items()}
-        return header | {"identity": self.identity, "progress": progress} | self.tables | states
-
-    def write_checkpoint(self) -> None:
-        checkpoint, goals_file = self.build_checkpoint(), self.directory / "goals.json"
-        message = (
-            f"training diverged by step {self.global_step}: the weights are not finite. The last checkpoint is kept"
-        )
-        require(checkpoints.is_finite([checkpoint["q_network"], checkpoint["optimizer"]]), message)
-        write_atomically(self.directory / "checkpoint.pt", checkpoint)
-        # A table that cannot grow is written once, so that edits to it are not lost.
-        if checkpoint.get("scores") and (self.has_growing_scores or not goals_file.exists()):
-            write_atomically(goals_file, checkpoint["scores"])
+        return self.state.save() | self.header | {"format_version": FORMAT_VERSION, "progress": self.progress}
 
     def save_checkpoint(self) -> None:
-        self.log.flush()
-        os.fsync(self.log.fileno())
-        self.log_bytes = os.fstat(self.log.fileno()).st_size
-        self.write_checkpoint()
-        self.writer.flush()
+        message = f"training diverged by step {self.global_step}: the weights are not finite"
+        require(self.state.is_finite(), f"{message}. The last checkpoint is kept")
+        if self.global_step:
+            self.progress["log_bytes"] = self.logs.flush()
+        checkpoint = self.build_checkpoint()
+        write_checkpoint(self.directory / "checkpoint.pt", checkpoint)
+        # goals.json is rewritten only when the table has grown, so that edits to it are not lost.
+        if checkpoint.get("scores") and (digest := compute_digest(checkpoint["scores"])) != self.scores_digest:
+            write_json(self.directory / "goals.json", checkpoint["scores"])
+            self.scores_digest = digest
         self.saved_step, self.saved_at = self.global_step, time.monotonic()
+
+    def is_training(self) -> bool:
+        return self.global_step < self.args.total_timesteps and not self.stop_signal.number
 
     def count_period_crossings(self, period: int) -> int:
         """How many multiples of `period` the current iteration's `num_envs` steps pass."""
         return (self.global_step + self.args.num_envs) // period - self.global_step // period
 
-    def pop_episode_charts(self) -> dict[str, float]:
-        """TensorBoard scalars: the speed, and the means of the episodes that ended since the last call."""
-        charts = self.statistics.pop_charts()
-        self.bar.set_postfix({tag.partition("/")[2]: charts[tag] for tag in list(charts)[:1]}, refresh=False)
-        return charts | {"charts/SPS": self.global_step / max(self.seconds, 1e-9)}
+    def finish_iteration(self, info: dict, env_rewards: np.ndarray, rewards: np.ndarray, **terms: np.ndarray) -> bool:
+        """Advance `global_step`, log finished episodes and save if that is due. Return whether charts are due.
 
-    def log_sample(self, captions: list, goals: list, transition_captions: np.ndarray, rewards: np.ndarray) -> None:
-        """Show the step with the highest reward in TensorBoard, indented so that it is not rendered as Markdown."""
-        index = rewards.argmax()
-        sample = {"Caption": " ".join(captions[index]), "Goals": ", ".join(goals[index])}
-        sample |= {"Did": transition_captions[index] or "-", "Reward": f"{rewards[index]:.2f}"}
-        self.writer.add_text(
-            "sample", "\n".join(f"    {key}: {text}" for key, text in sample.items()), self.global_step
-        )
-
-    def finish_iteration(self, env_rewards: np.ndarray, rewards: np.ndarray, info: dict[str, Any]) -> bool:
-        """Advance `global_step`, log finished episodes and save if that is due. Return whether charts are due."""
+        `rewards` are those that are trained on, and `terms` are their parts, each of which is logged under its name.
+        """
         now, are_charts_due = time.monotonic(), self.count_period_crossings(LOG_PERIOD) > 0
-        self.global_step += self.args.num_envs
-        self.seconds += now - self.clock
-        for record in self.statistics.record_step(env_rewards, rewards, info):
-            self.log.write(json.dumps({"step": self.global_step} | record).encode() + b"\n")
-        self.bar.update(self.args.num_envs)
+        self.progress["global_step"] += self.args.num_envs
+        self.progress["seconds"] += now - self.clock
+        self.logs.record_step(info, env_rewards, rewards, terms)
         if now - self.saved_at > self.args.checkpoint_seconds:
             self.save_checkpoint()
         self.clock = now
         return are_charts_due
 
-    def finish_training(self) -> Checkpoint:
-        """Save, and exit if a signal asked for that. Return the final checkpoint."""
-        self.bar.close()
+    def pop_charts(self) -> dict[str, float]:
+        charts = self.logs.pop_charts()
+        for llm in self.state.list_components(LanguageModel):
+            charts |= {"llm/queries": llm.query_count, "llm/cache_hits": llm.hit_count}
+        return charts
+
+    def finish_training(self) -> None:
+        """Save, and exit if a signal asked for that."""
+        self.logs.bar.close()
         if self.global_step > self.saved_step:
             self.save_checkpoint()
-        self.handlers.close()  # everything is saved, so a signal may end the evaluation at once
-        if self.stop_requested:
+        self.stop_signal.close()  # everything is saved, so a signal may end the evaluation at once
+        if self.stop_signal.number:
             print(f"Stopped at step {self.global_step}. {self.describe_resume()}", file=sys.stderr)
-            sys.exit(128 + self.stop_signal)
-        return self.build_checkpoint()
+            sys.exit(128 + self.stop_signal.number)
+
+    def measure_success_rate(self, load_policy: Callable) -> float:
+        """A quick evaluation of the agent as it is now."""
+        return compute_success_rate(self.args, functools.partial(load_policy, self.args, self.build_checkpoint()))
+
+    def evaluate(self, load_policy: Callable, *observers: Callable, **options: Any) -> dict[str, Any]:
+        """Evaluate `load_policy(args, checkpoint, num_envs, **options)`, and show each step to the `observers`."""
+        self.finish_training()
+        if not self.state.is_trained():
+            print(f"Nothing was learned: the network had no update in {self.global_step} steps.", file=sys.stderr)
+        load_policy = functools.partial(load_policy, self.args, self.build_checkpoint(), **options)
+        return evaluate_policy(self.args, load_policy, self.directory, self.measure, observers)
 
     def write_summary(self, results: dict[str, Any]) -> dict[str, Any]:
-        summary = {"steps": self.global_step, "seconds": round(self.seconds, 2), "llm_queries": 0}
-        summary["steps_per_second"] = round(self.global_step / self.seconds, 1)
+        summary = {
+            "steps": self.global_step,
+            "seconds": round(self.progress["seconds"], 2),
+            "steps_per_second": round(self.global_step / self.progress["seconds"], 1),
+            "llm_queries": sum(llm.query_count for llm in self.state.list_components(LanguageModel)),
+            "is_trained": self.state.is_trained(),
+        }
         if "achievement_rates" in results:
-            summary["crafter_score"] = round(self.statistics.compute_crafter_score(), 3)
-        summary |= results | self.describe()
-        write_atomically(self.directory / "summary.json", summary)
+            summary["crafter_score"] = round(self.logs.statistics.compute_crafter_score(), 3)
+        summary |= results | self.header
+        write_json(self.directory / "summary.json", summary)
         print(f"Files are in {self.directory}")
         return summary

@@ -31,8 +31,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from ellm_utils.cache import SentenceEncoder
 from ellm_utils.cli import exit_on_error, require, validate_args
+from ellm_utils.flags import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from ellm_utils.language_model import LanguageModel
-from ellm_utils.ranges import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 @dataclasses.dataclass

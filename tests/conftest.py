@@ -9,11 +9,14 @@ import pytest
 import torch
 
 import ellm_dqn_crafter as ellm
+from ellm_envs.crafter import env as crafter_env
 from ellm_envs.crafter import state as crafter_state
 from ellm_envs.housekeep import env as housekeep_env
 from ellm_utils import language_model
+from ellm_utils.agent import import_script
 from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.cli import format_flag
+from ellm_utils.goals_file import read_scores
 from ellm_utils.run import parse_args
 
 ROOT = Path(__file__).parents[1]
@@ -64,20 +67,56 @@ def home_file(tmp_path):
     return path
 
 
+def limit_episodes(monkeypatch, step_count):
+    """Most of a short run's time would go to evaluation."""
+    monkeypatch.setattr(housekeep_env, "MAX_EPISODE_STEPS", step_count)
+    monkeypatch.setattr(crafter_env, "MAX_EPISODE_STEPS", {"paper": step_count, "stock": step_count})
+
+
 @pytest.fixture
-def make_args(tmp_path, cache_dir, goals_file, monkeypatch):
+def make_args(tmp_path, cache_dir, goals_file, monkeypatch, request):
     """Settings for a run of about a second. A setting that the script lacks is a TypeError."""
-    monkeypatch.setattr(housekeep_env, "MAX_EPISODE_STEPS", 100)  # or an untrained robot's evaluation takes longest
+    if not request.node.get_closest_marker("full_episodes"):
+        limit_episodes(monkeypatch, 40)
 
     def make(name="run", script=ellm, **changes):
-        settings = dict(total_timesteps=1200, num_envs=4, learning_starts=100, batch_size=16, hidden_size=32)
+        settings = dict(total_timesteps=400, num_envs=4, learning_starts=100, batch_size=16, hidden_size=32)
         settings |= dict(buffer_size=800, eval_episodes=2, target_network_frequency=250, train_frequency=20)
         settings |= dict(run_dir=str(tmp_path / name), cache_dir=str(cache_dir))
-        if script.SCRIPT.startswith("ellm"):
-            settings |= dict(llm=SMALL_MODEL, goals_file=str(goals_file))
+        if hasattr(script.Args, "goals_file"):
+            asks_model = changes.get("goals_file", "") is None and changes.get("goals", "llm") == "llm"
+            settings |= dict(llm=SMALL_MODEL) if asks_model else dict(goals_file=str(goals_file))
         return script.Args(**settings | changes)
 
     return make
+
+
+@pytest.fixture
+def edit_script(tmp_path, monkeypatch):
+    """Write a copy of the Crafter script to the working directory, with (old, new) replacements and further code."""
+    monkeypatch.chdir(tmp_path)
+
+    def edit(*replacements, name="my_ellm", definitions=""):
+        text = Path(ellm.__file__).read_text("utf-8")
+        for old, new in replacements:
+            assert old in text, old
+            text = text.replace(old, new)
+        text = text.replace('if __name__ == "__main__":', f'{definitions}\nif __name__ == "__main__":')
+        (tmp_path / f"{name}.py").write_text(text, "utf-8")
+        return import_script(tmp_path / f"{name}.py")
+
+    return edit
+
+
+def build_agent(args, num_envs=1):
+    """An untrained agent of the script of `args`, with the scores of its goals file."""
+    script = sys.modules[type(args).__module__]
+    envs = script.make_envs(args, num_envs)
+    envs.reset(seed=0)
+    agent = script.Agent(args, envs)
+    if getattr(args, "goals_file", None):
+        agent.scores |= read_scores(args.goals_file, getattr(agent, "facts", None))
+    return agent
 
 
 def format_command_line(args):
@@ -96,7 +135,7 @@ def start_process(args):
 
 def run_script(script, *words):
     """Parse `words` as the command line does, and call `main`."""
-    return script.main(parse_args(script.Args, list(map(str, words)), getattr(script, "get_defaults", None)))
+    return script.main(parse_args(script.Args, getattr(script, "get_defaults", None), list(map(str, words))))
 
 
 def resume_run(script, run_dir, *words):
@@ -135,6 +174,11 @@ def step_by_name(envs, name):
     """Step a single environment, or a vector of one."""
     action = envs.action_names.index(name)
     return envs.step([action] if hasattr(envs, "num_envs") else action)
+
+
+def read_replay(run_dir):
+    """Observations, text features, actions, rewards, terminations and truncations."""
+    return read_checkpoint(run_dir)["replay_buffer"]["filled_columns"]
 
 
 def read_outcome(run_dir):

@@ -3,14 +3,16 @@
 import dataclasses
 import http.server
 import json
+import signal
 import threading
 import types
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import get_exit_message
+from conftest import build_agent, get_exit_message, start_process
 
 import ellm_dqn_crafter as ellm
 import ellm_dqn_housekeep
@@ -215,6 +217,41 @@ def test_a_server_scores_crafters_goals(served_args, server):
     assert suggested == expected
 
 
+def test_a_server_that_is_undecided_about_every_phrase_is_refused_before_any_fact(served_args, server):
+    listed = [{"token": "Yes", "logprob": -0.65}, {"token": "No", "logprob": -0.75}]
+    choice = {"message": {"content": "Yes"}, "logprobs": {"content": [listed[0] | {"top_logprobs": listed}]}}
+    server.respond = lambda _: (200, {"choices": [choice]})
+    assert "about 0.5" in get_exit_message(served_args(ask="score")) and len(server.requests) == 134
+
+
+def test_ctrl_c_saves_and_exits_while_a_server_does_not_answer(served_args, server):
+    is_waiting, is_released, respond = threading.Event(), threading.Event(), server.respond
+
+    def hang_later(request):
+        if len(server.requests) > 12:
+            is_waiting.set()
+            is_released.wait(100)
+        return respond(request)
+
+    server.respond = hang_later
+    process = start_process(args := served_args())
+    try:
+        assert is_waiting.wait(200)
+        process.send_signal(signal.SIGINT)
+        assert "Stopped at step" in process.communicate(timeout=60)[1] and process.returncode == 130
+    finally:
+        is_released.set()
+    assert read_checkpoint(args.run_dir)["progress"]["global_step"] > 0
+
+
+def test_a_paraphrase_above_the_threshold_is_kept_without_grounding(make_args):
+    agent = build_agent(make_args(ask="generate-per-fact", grounding_threshold=1))
+    agent.llm = LanguageModel("stand-in")
+    agent.llm.score_batch = lambda prompts, texts: [[-9 + 8 * text.startswith(" chop") for text in texts]]
+    agent.llm.complete_lines = lambda prompts, **_: [{"chop the tree": 0.5, "cut down the tree": 0.1} for _ in prompts]
+    assert list(ellm.ask_per_fact(agent)["You see tree."]) == ["chop the tree"]
+
+
 def test_a_server_generates_for_each_fact_and_its_goals_are_verified(served_args, server):
     def respond(request):
         if "logprobs" in request:
@@ -261,13 +298,24 @@ def test_typed_goals_pay_or_are_listed_with_their_nearest_caption(make_args, goa
     assert all(line.split("'")[3] in PHRASES for line in listed)
 
 
-def score_with_stand_in(args, get_log_probability):
+def score_with_stand_in(args, get_log_probability, facts=()):
     def score_batch(prompts, continuations):
         return [[get_log_probability(prompt, text.strip()) for text in continuations] for prompt in prompts]
 
-    llm = LanguageModel("stand-in")
-    llm.score_batch = score_batch
-    return ellm.ask_per_fact(args, llm, ellm.TextEncoder(args, PHRASES, None))
+    agent = build_agent(args)
+    agent.facts += facts
+    agent.llm = LanguageModel("stand-in")
+    agent.llm.score_batch = score_batch
+    return ellm.ask_per_fact(agent)
+
+
+def test_a_facts_goals_do_not_depend_on_other_facts(make_args):
+    def get_log_probability(prompt, text):
+        return 0 if "1 wood" in prompt and text == "chop tree" else -3 - zlib.crc32((prompt + text).encode()) % 50 / 10
+
+    before = score_with_stand_in(make_args(), get_log_probability)
+    after = score_with_stand_in(make_args(), get_log_probability, ["You have 1 wood."])
+    assert after.pop("You have 1 wood.") and after == before and any(map(any, map(dict.values, before.values())))
 
 
 @pytest.mark.parametrize(("log_probability", "is_suggested"), [(0, True), (-12, False)])

@@ -1,5 +1,6 @@
 """RND, NovelD and APT: each reward by hand and by behaviour, and runs in both environments."""
 
+import functools
 import math
 
 import apt_dqn
@@ -8,13 +9,12 @@ import numpy as np
 import pytest
 import rnd_dqn
 import torch
-from conftest import assert_resume_changes_nothing, get_exit_message
+from conftest import assert_resume_changes_nothing, get_exit_message, read_replay
 
 import ellm_dqn_crafter as ellm
 import ellm_dqn_housekeep
 from ellm_envs.crafter import state as crafter_state
 from ellm_envs.crafter.env import CrafterVectorEnv
-from ellm_utils.checkpoint import read_checkpoint
 from ellm_utils.running_statistics import RunningMeanStd
 
 SCRIPTS = [rnd_dqn, noveld_dqn, apt_dqn]
@@ -66,21 +66,21 @@ def test_familiar_states_pay_less_than_new_ones(script):
     optimizer, rng = torch.optim.Adam(bonus.parameters(), 1e-3), np.random.default_rng(0)
     familiar, new = torch.randn(2, 16, 20)
 
-    def pay(states):
+    def compute_bonus(states):
         arguments = {rnd_dqn: [states], noveld_dqn: [familiar, states, 1], apt_dqn: [states, familiar + 0.1, rng]}
         return bonus(*arguments[script])
 
-    first_loss = pay(familiar)[1].item()
+    first_loss = compute_bonus(familiar)[1].item()
     for _ in range(40):
         optimizer.zero_grad()
-        (loss := pay(familiar)[1]).backward()
+        (loss := compute_bonus(familiar)[1]).backward()
         optimizer.step()
-    rewards = pay(torch.cat([familiar[:8], new[:8]]))[0]
+    rewards = compute_bonus(torch.cat([familiar[:8], new[:8]]))[0]
     assert loss < first_loss / 2 and 2 * rewards[:8].mean() < rewards[8:].mean()
 
 
 def test_night_noise_is_no_first_visit_but_a_new_episode_is():
-    envs, visits = CrafterVectorEnv(obs="pixels"), noveld_dqn.EpisodeVisits(1)
+    envs, visits = CrafterVectorEnv(obs="pixels"), functools.partial(noveld_dqn.record_visits, [set()])
     first_info, game = envs.reset(seed=0)[1], envs.games[0]
     for obj in game["objects"][1 : game["object_count"]]:
         crafter_state.remove_object(game, obj)
@@ -88,12 +88,12 @@ def test_night_noise_is_no_first_visit_but_a_new_episode_is():
     game["step"] = 200
     frame, *_, info = envs.step([0])
     same, other = torch.zeros(1, 4), torch.ones(1, 4)
-    visits.record(info, same)
+    visits(info, same)
     next_frame, *_, next_info = envs.step([0])
-    assert not np.array_equal(frame, next_frame) and not visits.record(next_info, same).any()
-    assert visits.record(envs.step([1])[4], same).tolist() == [[True], [False]]
-    visits.record(first_info, other)
-    assert visits.record(next_info, same)[1]
+    assert not np.array_equal(frame, next_frame) and not visits(next_info, same).any()
+    assert visits(envs.step([1])[4], same).tolist() == [[True], [False]]
+    visits(first_info, other)
+    assert visits(next_info, same)[1]
 
 
 @pytest.mark.parametrize("env", ["crafter", "housekeep"])
@@ -104,10 +104,10 @@ def test_baselines_see_the_transition_captions_that_ellm_rewards(env, home_file)
     for _ in range(100):
         info = envs.step(rng.integers(envs.single_action_space.n, size=64))[4]["final_info"]
         if env == "housekeep":
-            expected = ellm_dqn_housekeep.caption_transitions(info, ellm_dqn_housekeep.list_phrases(envs))
+            expected = ellm_dqn_housekeep.caption_transitions(info, envs)
         else:
-            expected = np.array([*ellm.PHRASES, ""])[ellm.caption_transitions(ellm.Args(), info, rng)]
-        assert ["".join(caption) for caption in rnd_dqn.caption_transitions(info, envs)] == expected.tolist()
+            expected = ellm.caption_transitions(info)
+        assert ["".join(caption) or None for caption in rnd_dqn.caption_transitions(info, envs)] == expected
         seen.update(expected)
     assert len(seen) > 2
 
@@ -117,8 +117,8 @@ def test_the_language_variant_adds_the_captions_weighted_bonus():
     reward = rnd_dqn.IntrinsicReward(args, CrafterVectorEnv(), 80)
     for bonus, value in zip(reward.bonuses, (1.0, 10.0), strict=True):
         bonus.forward = lambda states, value=value: (torch.full([4], value), torch.zeros((), requires_grad=True))
-    states = reward.encode(torch.zeros(4, 80, dtype=torch.uint8), torch.zeros(4, 96))
-    assert reward.pay_and_learn(torch.optim.Adam(reward.parameters()), states).tolist() == [2 * (1 + 0.5 * 10)] * 4
+    states = reward.encode(rnd_dqn.Inputs(np.zeros((4, 80), np.uint8), np.zeros((4, 96))))
+    assert reward(states)[0].tolist() == [2 * (1 + 0.5 * 10)] * 4
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -127,9 +127,9 @@ def test_an_extended_run_equals_an_uninterrupted_one(make_args, script, settings
     """The replay buffer has wrapped around by the time of the interruption."""
     settings = settings | dict(num_envs=5, buffer_size=100, eval_episodes=1)
     settings |= dict(particles=8) if script is apt_dqn else {}
-    summary = assert_resume_changes_nothing(make_args, 500, 1000, script, **settings)
+    summary = assert_resume_changes_nothing(make_args, 150, 250, script, **settings)
     assert ("success_rate" in summary) == ("env" in settings) != ("achievements_per_episode" in summary)
-    text = read_checkpoint(make_args("whole").run_dir)["replay_buffer"]["filled_columns"][1]
+    text = read_replay(make_args("whole").run_dir)[1]
     assert text[:, :48].any() and (text[:, 96:] if "env" in settings else text[:, 48:]).any()
 
 

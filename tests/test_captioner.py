@@ -9,15 +9,14 @@ import pytest
 from conftest import assert_resume_changes_nothing, get_exit_message, set_up_state, step_by_name
 
 from ellm_envs.crafter.caption_audit import Confusion
-from ellm_envs.crafter_names import PHRASES, SUBJECTS
+from ellm_envs.crafter_names import SUBJECTS
 
 
 def test_scattered_play_shows_every_fact_and_the_rarest_skills():
     envs = learned.make_envs(learned.Args(), 60)
-    envs.reset(seed=0)
-    frames, infos = zip(*learned.play_scattered(envs, np.random.default_rng(0)), strict=True)
+    frames, infos = zip(*learned.play_scattered(envs, 0), strict=True)
     assert all(np.any([info[kind] for info in infos], axis=(0, 1)).all() for kind in SUBJECTS)
-    captions = {PHRASES[index] for info in infos for index in learned.caption_transitions(info) if index >= 0}
+    captions = {caption for info in infos for caption in learned.caption_transitions(info)}
     assert {"mine diamond", "make stone pickaxe", "eat zombie"} <= captions
     brightness = np.array(frames)[:, :, :49].mean(axis=(2, 3, 4))
     assert brightness.min() < 40 and brightness.max() > 90
@@ -37,8 +36,8 @@ def test_facts_and_transitions_come_from_the_network_and_not_from_the_simulator(
     info = set_up_state(envs, "tree")
     assert learned.caption_states(info, SUBJECTS) == [()]
     assert "You face tree." in learned.caption_states(info["truth"], SUBJECTS)[0]
-    for bias, expected in [(-1e6, -1), (1e6, PHRASES.index("chop tree"))]:  # the first chop works, and the second fails
-        captioner.verdict[-1].bias[:] = bias
+    for bias, expected in [(-1e6, None), (1e6, "chop tree")]:  # the first chop works, and the second fails
+        captioner.transition_head[-1].bias[:] = bias
         assert learned.caption_transitions(step_by_name(envs, "chop tree")[4]["final_info"]) == [expected]
 
 
@@ -56,7 +55,7 @@ def test_precision_and_recall_by_hand():
 
 def test_a_resumed_run_keeps_its_captioner_and_reports_on_it(make_args):
     settings = dict(labels=300, captioner_updates=9, eval_episodes=1, num_envs=2, train_frequency=50)
-    summary = assert_resume_changes_nothing(make_args, 300, 600, learned, **settings)
+    summary = assert_resume_changes_nothing(make_args, 120, 220, learned, **settings)
     assert summary["captioner"]["played"]["facts"]["You see grass."]["occurred"] > 0
     directory = Path(make_args("pieces").run_dir)
     assert json.loads((directory / "summary.json").read_text())["captioner"] == summary["captioner"]

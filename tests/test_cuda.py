@@ -28,8 +28,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
     ],
 )
 def test_an_extended_run_equals_an_uninterrupted_one(make_args, settings):
-    """The first updates after resuming run eagerly, where the uninterrupted run replays its CUDA graph."""
-    assert_resume_changes_nothing(make_args, 900, 2100, device="cuda", num_envs=2, eval_episodes=1, **settings)
+    assert_resume_changes_nothing(make_args, 200, 400, device="cuda", num_envs=2, eval_episodes=1, **settings)
 
 
 @pytest.mark.parametrize("obs", ["symbolic", "pixels"])

@@ -31,7 +31,7 @@ COMMANDS = re.findall(r"python (?:\w+/)?(?!my_)(\w+)\.py (?!--help)([^`#\n]*)", 
 def test_a_documented_command_is_accepted(name, flags):
     script = importlib.import_module(name)
     args = tyro.cli(script.Args, args=shlex.split(flags))  # it exits on a bad flag, and so do the checks
-    if hasattr(script, "SCRIPT"):
+    if hasattr(script, "load_policy"):
         validate_args(args)
     if hasattr(script, "check_args"):
         script.check_args(args)

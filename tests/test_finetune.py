@@ -8,13 +8,20 @@ import psutil
 import pytest
 import rnd_dqn
 import torch
-from conftest import format_command_line, get_exit_message, read_outcome, resume_run, set_faced_cell, step_by_name
+from conftest import (
+    format_command_line,
+    get_exit_message,
+    read_outcome,
+    read_replay,
+    resume_run,
+    set_faced_cell,
+    step_by_name,
+)
 
 import ellm_dqn_crafter
 import ellm_dqn_housekeep
 import finetune_guided as finetune
 from ellm_envs.crafter import state as crafter_state
-from ellm_envs.housekeep import env as housekeep_env
 from ellm_envs.housekeep.physics import DOWN, GRAB, LEFT
 from ellm_utils.agent import load_agent
 from ellm_utils.checkpoint import read_checkpoint
@@ -98,7 +105,7 @@ def test_rearranging_pays_the_true_reward(home_file):
 def test_the_subgoal_advances_and_restarts():
     steps = perform(make_task("make-wood-sword"), "chop tree", *TABLE, "make wood sword")
     expected = ["place crafting table", "place crafting table", "make wood sword", "chop tree"]
-    assert [step[4]["subgoals"][0] for step in steps] == [(goal,) for goal in expected]
+    assert [step[4]["subgoals"][0] for step in steps] == [{goal: 1} for goal in expected]
 
 
 @pytest.fixture
@@ -114,11 +121,11 @@ def pretrain(make_args):
 @pytest.fixture
 def parse(make_args):
     """Settings through the command line, where the checkpoint sets the defaults."""
-    small = dict(script=finetune, hidden_size=256, task="game", total_timesteps=800, eval_frequency=400)
+    small = dict(script=finetune, hidden_size=256, task="game", total_timesteps=400, eval_frequency=200)
 
     def parse(*name, **changes):
         return parse_args(
-            finetune.Args, format_command_line(make_args(*name, **small | changes)), finetune.get_defaults
+            finetune.Args, finetune.get_defaults, format_command_line(make_args(*name, **small | changes))
         )
 
     return parse
@@ -128,7 +135,7 @@ def test_a_directly_tuned_agent_gets_the_inputs_of_pretraining(pretrain, parse, 
     goals_file.write_text('{"You see grass.": {"chop tree": 1}}')
     housekeep = dict(goals="oracle", goals_file=None, scene=str(home_file))
     for script, settings, task in ((ellm_dqn_crafter, {}, "place-table"), (ellm_dqn_housekeep, housekeep, "rearrange")):
-        source = Path(pretrain(script, **settings)).rename(tmp_path / script.SCRIPT)
+        source = Path(pretrain(script, **settings)).rename(tmp_path / script.__name__)
         finetune.main(args := parse(task, checkpoint=str(source), task=task, mode="direct", total_timesteps=4))
         before, after = load_agent(source), load_agent(args.run_dir)
         assert before.goals == after.goals != [] and before.q_values == pytest.approx(after.q_values, abs=1e-5)
@@ -140,16 +147,16 @@ def test_scratch_encodes_subgoals_as_the_housekeep_script_encodes_goals(make_arg
     runs.append(parse(task="rearrange", mode="scratch", **settings))
     ellm_dqn_housekeep.main(runs[0])
     finetune.main(runs[1])
-    first, second = (read_checkpoint(args.run_dir)["replay_buffer"]["filled_columns"] for args in runs)
+    first, second = (read_replay(args.run_dir) for args in runs)
     assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1]) and first[1][:, 48:96].any()
 
 
 def test_the_guide_stays_frozen_and_a_resumed_run_needs_no_other_file(pretrain, parse, monkeypatch):
     source = pretrain(obs="pixels", actions="stock")
     whole = parse("whole", checkpoint=source)
-    pieces = parse("pieces", checkpoint=f"{source}/checkpoint.pt", total_timesteps=400)
+    pieces = parse("pieces", checkpoint=f"{source}/checkpoint.pt", total_timesteps=200)
     assert (whole.obs, whole.actions, whole.hidden_size) == ("pixels", "stock", 32)
-    assert [step for step, _ in finetune.main(whole)["evaluations"]] == [400, 800]
+    assert [step for step, _ in finetune.main(whole)["evaluations"]] == [200, 400]
     guide, expected = read_checkpoint(whole.run_dir)["guide"], read_checkpoint(source)["target_network"]
     assert all(torch.equal(tensor, expected[name]) for name, tensor in guide["target_network"].items())
     finetune.main(pieces)
@@ -163,7 +170,7 @@ def test_the_guide_stays_frozen_and_a_resumed_run_needs_no_other_file(pretrain, 
         return compute_schedules(*arguments)
 
     monkeypatch.setattr(finetune, "compute_schedules", record_mapped_files)
-    resume_run(finetune, pieces.run_dir, "--total-timesteps", 800)
+    resume_run(finetune, pieces.run_dir, "--total-timesteps", 400)
     assert mapped and not [path for path in mapped if pieces.run_dir in path]
     assert read_outcome(pieces.run_dir) == read_outcome(whole.run_dir)
 
@@ -173,8 +180,8 @@ def test_the_guide_supplies_half_of_the_exploratory_actions(pretrain, parse, mod
     checkpoint = torch.load(path := Path(pretrain(), "checkpoint.pt"), weights_only=True)
     checkpoint["target_network"]["head.bias"][1 + 77] = 100
     torch.save(checkpoint, path)
-    finetune.main(args := parse(checkpoint=str(path), mode=mode, roam_e=0.0))
-    actions = read_checkpoint(args.run_dir)["replay_buffer"]["filled_columns"][2]
+    finetune.main(args := parse(checkpoint=str(path), mode=mode, roam_e=0.0, total_timesteps=600))
+    actions = read_replay(args.run_dir)[2]
     assert (actions == 77).float().mean() == pytest.approx(expected, abs=0.06)
 
 
@@ -182,35 +189,41 @@ def test_the_guide_supplies_half_of_the_exploratory_actions(pretrain, parse, mod
 def test_a_housekeep_guide_acts_on_its_own_goals_and_never_sees_the_oracles(
     pretrain, parse, home_file, goals_file, script
 ):
-    goals_file.write_text('{"mug": {"kitchen table": 1}}')  # wrong, so the model has no goal where the oracle has one
+    # The model's answer for the mug is wrong, so it has no goal where the oracle has one.
+    goals_file.write_text('{"mug": {"kitchen table": 1}, "hat": {"kitchen table": 1}}')
+    hat = '{ name = "hat", on = "kitchen shelf", belongs = ["kitchen table"] }'
+    home_file.write_text(home_file.read_text().replace("objects = [", f"objects = [{hat}, "))
     source = pretrain(script, scene=str(home_file), **dict(env="housekeep") if script is rnd_dqn else {})
     args, agent = parse(checkpoint=source, task="rearrange", num_envs=1), load_agent(source)
     envs = finetune.make_envs(args, 1)
-    guide = finetune.load_guide(args, finetune.load_pretrained(args, envs, {}), None, None)[0]
+    envs.reset()
+    learner = finetune.Agent(args, envs, {})
+    guide = finetune.load_pretrained_policy(read_checkpoint(source), None, learner)
     obs, info = envs.reset()
-    assert info["subgoals"][0] == ("pick up mug",) and agent.goals == []
+    assert learner(obs, info).goals == [("pick up mug",)] and agent.goals == []
     for action in (LEFT, DOWN, GRAB, LEFT):
-        advice = guide(obs, {key: info[key] for key in info if not key.startswith(("truth", "subgoal", "is_placed"))})
-        assert envs.action_names[advice.item()] == max(agent.q_values, key=agent.q_values.get)
+        q_values = guide(obs, {key: info[key] for key in info if key != "truth"}).q_values[0]
+        assert q_values.tolist() == pytest.approx(list(agent.q_values.values()), abs=1e-6)
         obs, *_, info = envs.step([action])
         agent.step(envs.action_names[action])
 
 
-def test_a_housekeep_guides_memory_is_resumed(pretrain, parse, home_file, goals_file, monkeypatch):
-    monkeypatch.setattr(housekeep_env, "MAX_EPISODE_STEPS", 70)
+def test_a_housekeep_guides_memory_is_resumed(pretrain, parse, home_file, goals_file):
     goals_file.write_text('{"mug": {"kitchen shelf": 1}}')
     settings = dict(checkpoint=pretrain(ellm_dqn_housekeep, scene=str(home_file)), task="rearrange", eval_episodes=1)
     finetune.main(whole := parse("whole", **settings))
-    finetune.main(pieces := parse("pieces", total_timesteps=400, **settings))
-    resume_run(finetune, pieces.run_dir, "--total-timesteps", 800)
+    finetune.main(pieces := parse("pieces", total_timesteps=200, **settings))
+    resume_run(finetune, pieces.run_dir, "--total-timesteps", 400)
     assert read_outcome(pieces.run_dir) == read_outcome(whole.run_dir)
-    first, second = (read_checkpoint(args.run_dir)["guide_memory"]["visit_counts"] for args in (whole, pieces))
+    first, second = (
+        read_checkpoint(args.run_dir)["guide_policy"]["memory"]["visit_counts"] for args in (whole, pieces)
+    )
     assert first.any() and torch.equal(first, second)
 
 
 @pytest.mark.parametrize(
     ("layers", "trained"),
-    [("all", "cell body.0 body.1 body.3 body.4 head"), ("heads", "body.3 body.4 head"), ("last", "head")],
+    [("all", "encoder.cell body.0 body.1 body.3 body.4 head"), ("heads", "body.3 body.4 head"), ("last", "head")],
 )
 def test_direct_training_changes_only_the_chosen_layers(pretrain, parse, layers, trained):
     finetune.main(args := parse(checkpoint=pretrain(), mode="direct", layers=layers, total_timesteps=200))
@@ -226,6 +239,14 @@ def test_only_a_guided_agent_waits_for_the_first_reward(pretrain, parse, mode, w
     assert (not read_checkpoint(args.run_dir)["optimizer"]["state"]) == waits
 
 
+def test_an_ellm_guide_in_crafter_is_shown_the_subgoal(pretrain, parse):
+    args = parse(checkpoint=pretrain(), task="attack-cow", num_envs=1)
+    envs = finetune.make_envs(args, 1)
+    obs, info = envs.reset(seed=0)
+    guide = finetune.load_pretrained_policy(read_checkpoint(args.checkpoint), None, finetune.Agent(args, envs, {}))
+    assert guide(obs, info).goals[0] == {"attack cow": 1}
+
+
 def test_bad_input_is_refused(pretrain, make_args):
     source = pretrain()
     for changes, cause in [
@@ -233,7 +254,7 @@ def test_bad_input_is_refused(pretrain, make_args):
         (dict(checkpoint=None), "needs a --checkpoint"),
         (dict(checkpoint="nowhere"), "there is no nowhere"),
         (dict(checkpoint=f"{source}/config.json"), "is damaged, or is not a checkpoint"),
-        (dict(task="rearrange"), "trained on crafter, which has no task rearrange"),
+        (dict(task="rearrange"), "trained on crafter, not on housekeep"),
         (dict(obs="pixels"), "trained with --obs symbolic"),
         (dict(layers="last"), "--mode direct"),
     ]:

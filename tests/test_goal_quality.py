@@ -38,6 +38,8 @@ def test_a_runs_situations_are_saved_but_over_no_file(make_args, goals_file, cac
     )
     goal_quality.main(args)
     shipped = json.loads(goal_quality.SITUATIONS.read_text().splitlines()[0])
-    assert [json.loads(line).keys() for line in args.save.read_text().splitlines()] == 5 * [shipped.keys()]
+    assert [json.loads(line).keys() for line in args.save.read_text().splitlines()] == 5 * [
+        {*shipped, *goal_quality.NUMBER_KEYS}
+    ]
     with pytest.raises(SystemExit, match="File exists"):
         goal_quality.main(args)

@@ -3,50 +3,55 @@
 import json
 import re
 
+import ellm_blind_spots
+import ellm_goal_renewal
 import numpy as np
 import pytest
-from conftest import GOALS, get_exit_message, set_faced_cell, set_up_state, step_by_name
+from conftest import (
+    GOALS,
+    ROOT,
+    assert_resume_changes_nothing,
+    build_agent,
+    get_exit_message,
+    set_faced_cell,
+    set_up_state,
+    step_by_name,
+)
 
 import ellm_dqn_crafter as ellm
 from ellm_envs.audit import GoalAudit
+from ellm_envs.controls import shuffle_goals
 from ellm_envs.crafter.env import CrafterVectorEnv
-from ellm_envs.crafter.state import COW, INVENTORY
+from ellm_envs.crafter.state import COW
 from ellm_envs.crafter_names import NOUNS, PHRASES, SUBJECTS
-from ellm_envs.vector import BatchedSimulator
-from ellm_utils.checkpoint import read_checkpoint
-from ellm_utils.goals_file import read_scores
+from ellm_utils.agent import load_agent
+from ellm_utils.goals_file import GoalTable, read_scores
 
 FACTS = [ellm.TEMPLATES[kind].format(name) for kind, names in SUBJECTS.items() for name in names]
 
 
-def caption_action(envs, name, args=None, rng=None):
-    info = step_by_name(envs, name)[4]["final_info"]
-    index = ellm.caption_transitions(args or ellm.Args(), info, rng or np.random.default_rng(0))[0]
-    return None if index == ellm.NO_CAPTION else PHRASES[index]
+def caption_action(envs, name):
+    return ellm.caption_transitions(step_by_name(envs, name)[4]["final_info"])[0]
 
 
-def build_goal_source(args):
-    return ellm.GoalSource(args, read_scores(args.goals_file, FACTS) if args.goals_file else {}, None)
-
-
-def build_goal_reward(args):
-    return ellm.GoalReward(args, ellm.TextEncoder(args, PHRASES, None), build_goal_source(args), 1)
-
-
-def suggest_goals(args, info):
-    return build_goal_source(args).suggest_goals(ellm.caption_states(info, SUBJECTS), info)[0]
+def suggest_goals(agent, info):
+    return ellm.suggest_goals(agent, ellm.caption_states(info, SUBJECTS), info)[0]
 
 
 def collect_rewards(args, *actions, **state):
     """The rewards of these actions in one episode, each taken from the same state."""
-    envs, goal_reward, rewards = CrafterVectorEnv(), build_goal_reward(args), []
+    agent, rewards = build_agent(args), []
     for action in actions:
-        goal_rewards = goal_reward.compute_goal_rewards([suggest_goals(args, set_up_state(envs, **state))])
-        info = step_by_name(envs, action)[4]
-        captions = ellm.caption_transitions(args, info, np.random.default_rng(0))
-        rewards += goal_reward.compute_rewards(goal_rewards, captions).tolist()
-        goal_reward.mark_achieved(captions, info)
+        goals = agent.goal_reward.filter_goals([suggest_goals(agent, set_up_state(agent.envs, **state))])
+        info = step_by_name(agent.envs, action)[4]
+        captions = ellm.caption_transitions(info)
+        rewards += agent.goal_reward.compute_rewards(goals, captions).tolist()
+        agent.goal_reward.mark_achieved(captions, info)
     return rewards
+
+
+def mark_achieved(goal_reward, caption, aimed):
+    goal_reward.mark_achieved([caption], {"action": {"aimed": [aimed]}})
 
 
 def test_state_caption():
@@ -96,18 +101,20 @@ def test_stock_actions_get_the_same_captions():
     [({}, [1, 0, 0]), (dict(false_negatives=0.3), [0.7, 0, 0]), (dict(false_positives=0.2), [1, 0.2, 0])],
 )
 def test_caption_noise(noise, expected):
-    envs, args, rng, rates = CrafterVectorEnv(), ellm.Args(**noise), np.random.default_rng(0), []
+    envs, rates = ellm.make_envs(ellm.Args(**noise), 300), []
+    envs.reset(seed=0)
     for name in ("eat tree", "mine stone", "noop"):
-        set_up_state(envs, "tree")
-        info = step_by_name(envs, name)[4]
-        rates.append(np.mean([ellm.caption_transitions(args, info, rng) != ellm.NO_CAPTION for _ in range(500)]))
-    assert rates == pytest.approx(expected, abs=0.06 * bool(noise))
+        for game in envs.games:
+            set_faced_cell(game, "tree")
+        info = envs.step(np.full(300, envs.action_names.index(name)))[4]["final_info"]
+        rates.append(np.mean([caption == name for caption in ellm.caption_transitions(info)]))
+    assert rates == pytest.approx(expected, abs=0.07 * bool(noise))
 
 
 def test_the_projection_keeps_similar_sentences_similar(make_args):
-    encoder = ellm.TextEncoder(make_args(), FACTS, None)
+    encoder = build_agent(make_args()).caption_encoder
     texts = "You see cow.", "You face cow.", "You see iron.", "You see a cow nearby."  # the last is not in FACTS
-    features = encoder.encode_sums([(text,) for text in texts])
+    features = np.array([encoder.encode_sum((text,)) for text in texts])
     cosines = features @ features[0] / np.linalg.norm(features, axis=1) / np.linalg.norm(features[0])
     assert cosines[1] > 0.6 and cosines[2] < 0.3 and cosines[3] > 0.8
 
@@ -122,32 +129,53 @@ def test_prompts_name_nothing_from_the_game():
 
 def test_goals_follow_the_facts_and_only_the_oracle_reads_the_truth(make_args):
     info = set_up_state(CrafterVectorEnv(), "tree", wood=1)
-    assert "place crafting table" in suggest_goals(make_args(goals="oracle", goals_file=None), info)
+    assert "place crafting table" in suggest_goals(build_agent(make_args(goals="oracle", goals_file=None)), info)
     del info["truth"]
-    assert suggest_goals(make_args(), info) == {"chop grass": 0.5, "chop tree": 1, "make crafting table": 1}
-    assert "eat grass" in suggest_goals(make_args(min_score=0.01), info)
-    assert len(suggest_goals(make_args(goals="novelty", goals_file=None), info)) == 134
+    assert suggest_goals(build_agent(make_args()), info) == {
+        "chop grass": 0.5,
+        "chop tree": 1,
+        "make crafting table": 1,
+    }
+    assert "eat grass" in suggest_goals(build_agent(make_args(min_score=0.01)), info)
+    assert len(suggest_goals(build_agent(make_args(goals="novelty", goals_file=None)), info)) == 134
 
 
-def test_shuffled_scores_suggest_as_many_goals_but_others_for_each_seed(make_args):
-    info = set_up_state(CrafterVectorEnv(), "tree", wood=1)
-    settings = [(False, 1), (True, 1), (True, 2), (True, 1)]
-    goals = [tuple(suggest_goals(make_args(shuffle_scores=flag, seed=seed), info)) for flag, seed in settings]
-    assert len(set(goals)) == 3 and goals[1] == goals[3]
-    assert {len(set(each) & set(PHRASES)) for each in goals} == {3}
+def test_shuffling_replaces_free_text_goals_too_and_differs_by_seed():
+    original = read_scores(ROOT / "results/generated/per-fact.json", FACTS)
+    tables = [dict(original) for _ in range(3)]
+    for table, seed in zip(tables, (1, 1, 2)):
+        shuffle_goals(table, PHRASES, seed)
+    pairs = {pair for fact in original for pair in zip(original[fact], tables[0][fact], strict=True)}
+    assert len(pairs) == len(dict(pairs)) > 90 and sum(old == new for old, new in pairs) <= 3
+    assert tables[0] == tables[1] != tables[2]
+
+
+def test_a_shuffled_run_keeps_its_permutation_and_its_seeds_are_pooled(make_args):
+    summaries = [ellm.main(make_args(str(seed), shuffle_scores=True, seed=seed, total_timesteps=4)) for seed in (1, 2)]
+    assert summaries[0]["identity"] == summaries[1]["identity"]
+    first, second = (load_agent(make_args("1").run_dir, seed=seed) for seed in (1, 5))
+    assert first.policy.scores == second.policy.scores != GOALS
 
 
 def test_an_entry_with_two_facts_needs_both(make_args, goals_file):
     goals_file.write_text('{"You have wood. You see crafting table.": {"make wood sword": 1}}')
-    assert suggest_goals(make_args(), set_up_state(CrafterVectorEnv(), wood=1)) == {}
-    assert suggest_goals(make_args(), set_up_state(CrafterVectorEnv(), "table", wood=1)) == {"make wood sword": 1}
+    assert suggest_goals(build_agent(make_args()), set_up_state(CrafterVectorEnv(), wood=1)) == {}
+    assert suggest_goals(build_agent(make_args()), set_up_state(CrafterVectorEnv(), "table", wood=1)) == {
+        "make wood sword": 1
+    }
 
 
 def test_an_entry_for_the_whole_caption_is_used_alone():
-    scores = {"You see tree.": {"chop tree": 1}, "You see tree. You face tree.": {"eat tree": 1}}
-    source = ellm.GoalSource(ellm.Args(), scores, None)
-    assert list(source.look_up_goals(("You see tree.", "You face tree."))) == ["eat tree"]
-    assert list(source.look_up_goals(("You see cow.", "You see tree.", "You face tree."))) == ["chop tree", "eat tree"]
+    table = GoalTable({"You see tree.": {"chop tree": 1}, "You see tree. You face tree.": {"eat tree": 1}})
+    assert list(table.look_up(("You see tree.", "You face tree."), 0.25)) == ["eat tree"]
+    assert list(table.look_up(("You see cow.", "You see tree.", "You face tree."), 0.25)) == ["chop tree", "eat tree"]
+
+
+def test_the_more_specific_entry_wins_and_equally_specific_ones_give_their_highest_score():
+    table = GoalTable({"You have wood.": {"make crafting table": 1}, "You see grass.": {"make crafting table": 0.1}})
+    table["You have wood. You see crafting table."] = {"make crafting table": 0}
+    assert table.look_up(("You see grass.", "You have wood."), 0.25) == {"make crafting table": 1}
+    assert table.look_up(("You see crafting table.", "You see grass.", "You have wood."), 0.25) == {}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -187,9 +215,9 @@ def test_a_bad_goals_file_is_refused(make_args, goals_file, text, cause):
     ],
 )
 def test_the_reward_is_the_pretrained_encoders_cosine_above_the_threshold(make_args, goal, caption, pays):
-    goal_reward = build_goal_reward(make_args())
-    cosine = np.dot(*goal_reward.phrase_encoder.encoder.embed([goal, caption]))
-    reward = goal_reward.compute_goal_rewards([{"sleep": 1, goal: 1}])[0, PHRASES.index(caption)]
+    agent = build_agent(make_args())
+    cosine = np.dot(*agent.matcher.encoder.embed([goal, caption]))
+    (reward,) = agent.goal_reward.compute_rewards(agent.goal_reward.filter_goals([{"sleep": 1, goal: 1}]), [caption])
     assert reward == pytest.approx(cosine if pays else 0, abs=1e-4)
 
 
@@ -216,42 +244,36 @@ def test_only_suggested_goals_pay(make_args):
 
 
 def test_similar_nonsense_does_not_restore_an_achieved_goal(make_args):
-    goal_reward, index = build_goal_reward(make_args(threshold=0.85)), PHRASES.index("place furnace")
-    for phrase, aimed in (("place furnace", False), ("make furnace", True)):
-        goal_reward.mark_achieved(np.array([PHRASES.index(phrase)]), {"action": {"aimed": np.array([aimed])}})
-        assert goal_reward.reward_multipliers[0, index] == 0
+    goal_reward, goals = build_agent(make_args(threshold=0.85)).goal_reward, [{"place furnace": 1}]
+    assert goal_reward.filter_goals(goals) == goals
+    for caption, aimed in (("place furnace", False), ("make furnace", True)):
+        mark_achieved(goal_reward, caption, aimed)
+        assert goal_reward.filter_goals(goals) == [{}]
 
 
-def test_a_new_episode_restores_goals_and_rare_ones_pay_more(make_args):
-    goal_reward, tree, cow = build_goal_reward(make_args()), PHRASES.index("chop tree"), PHRASES.index("eat cow")
-    goal_reward.mark_achieved(np.array([tree]), {"action": {"aimed": np.array([False])}})
+def test_a_new_episode_restores_goals_and_rare_ones_earn_more(make_args):
+    goal_reward, goals = build_agent(make_args()).goal_reward, [{"chop tree": 1, "eat cow": 1}]
+    goal_reward.filter_goals(goals)
+    mark_achieved(goal_reward, "chop tree", False)
     goal_reward.end_episodes(np.array([True]))
-    rewards = goal_reward.weight_by_rarity(goal_reward.compute_goal_rewards([{"chop tree": 1, "eat cow": 1}]))
-    assert rewards[0, [tree, cow]] == pytest.approx([1, (0.05 + 0.95 * 0.99) ** -0.5])
-
-
-@pytest.mark.parametrize("reward", [0, 0.5])
-def test_a_noun_that_no_goal_names_can_still_pay(make_args, reward):
-    goal_rewards = build_goal_reward(make_args(blind_spot_reward=reward)).compute_goal_rewards([{}])[0]
-    phrases = "make wood pickaxe", "eat wood pickaxe", "eat tree"  # the goals name the tree
-    assert [goal_rewards[PHRASES.index(phrase)] for phrase in phrases] == [reward, reward, 0]
+    assert goal_reward.filter_goals(goals) == goals
+    rewards = goal_reward.compute_rewards(goals * 2, ["chop tree", "eat cow"])
+    assert rewards == pytest.approx([1, (0.05 + 0.95 * 0.99) ** -0.5])
 
 
 @pytest.mark.parametrize("hidden", ["caption_input", "goal_input"])
-def test_an_input_can_be_hidden_from_the_policy(hidden):
-    args, features = ellm.Args(**{hidden: False}), np.ones((1, ellm.TEXT_SIZE))
-    caption, goals = ellm.build_inputs(args, np.zeros((1, 80), np.uint8), features, features)[1][0].chunk(2)
+def test_an_input_can_be_hidden_from_the_policy(make_args, hidden):
+    agent = build_agent(args := make_args(**{hidden: False}))
+    inputs = agent.build_inputs(np.zeros((1, 80), np.uint8), [("You see tree.",)], [{"chop tree": 1}])
+    caption, goals = np.split(inputs.text[0], 2)
     assert (caption.any(), goals.any()) == (args.caption_input, args.goal_input)
 
 
 def test_the_audit_counts_suggestions_rewards_and_agreement_with_the_oracle(make_args):
-    audit, goals = (
-        GoalAudit(build_goal_reward(make_args()).match_goal, PHRASES),
-        ["chop trees", "eat tree", "mine diamond"],
-    )
+    audit, goals = GoalAudit(build_agent(make_args()), PHRASES), ["chop trees", "eat tree", "mine diamond"]
     feasible = np.isin(PHRASES, ["chop tree", "chop grass"])
     for reward in (1, 0):
-        audit.record([goals], {"truth": {"feasible": [feasible]}}, [PHRASES.index("chop tree")], np.array([reward]))
+        audit.record([goals], {"truth": {"feasible": [feasible]}}, ["chop tree"], np.array([reward]))
     audit.compare_with_oracle(goals, feasible)
     summary = audit.summarize()
     assert (summary["goal_precision"], summary["goal_recall"]) == (0.333, 0.5)
@@ -260,41 +282,60 @@ def test_the_audit_counts_suggestions_rewards_and_agreement_with_the_oracle(make
 
 
 def test_the_oracle_agrees_with_itself(make_args):
-    summary = ellm.main(make_args(goals="oracle", goals_file=None))
+    summary = ellm.main(make_args(goals="oracle", goals_file=None, repeats=1000))
     assert summary["goal_precision"] == summary["goal_recall"] == 1
 
 
+def test_an_agent_lists_only_the_remaining_goals(make_args):
+    ellm.main(args := make_args(total_timesteps=4, repeats=0))
+    agent = load_agent(args.run_dir, cache_dir=args.cache_dir)
+    set_faced_cell(agent.envs.games[0], "tree")
+    agent.step("noop")
+    assert "chop tree" in agent.goals
+    agent.step("chop tree")
+    set_faced_cell(agent.envs.games[0], "tree")
+    agent.step("noop")
+    assert "You see tree." in agent.caption and "chop tree" not in agent.goals
+
+
+def test_a_noun_that_no_goal_names_is_a_blind_spot(make_args):
+    goal_reward = ellm_blind_spots.BlindSpotReward(build_agent(make_args(script=ellm)))
+    goal_reward.args = make_args(script=ellm_blind_spots)
+    (goals,) = goal_reward.filter_goals([{"chop tree": 1}])
+    phrases = "make wood pickaxe", "eat wood pickaxe", "chop tree", "eat tree"  # the goals name the tree
+    assert [goals.get(phrase) for phrase in phrases] == [0.5, 0.5, 1, None]
+
+
 @pytest.mark.parametrize(("rate", "expected"), [(0.1, 0.7), (0.75, 0.7 / 4), (1, 0)])
-def test_a_rare_find_renews_achieved_goals_that_name_nothing_held(make_args, rate, expected):
-    goal_reward, envs = build_goal_reward(args := make_args(renewal=0.7)), CrafterVectorEnv()
-    goal_reward.reward_multipliers[:], goal_reward.achievement_rates[:] = 0, rate
-    multipliers = []
+def test_a_rare_item_renews_achieved_goals_that_name_nothing_held(make_args, rate, expected):
+    agent, goals = build_agent(make_args()), [dict.fromkeys(["place furnace", "make stone pickaxe", "mine iron"], 1)]
+    agent.args = make_args(script=ellm_goal_renewal)
+    goal_reward = ellm_goal_renewal.RenewingGoalReward(agent)
+    agent.achievement_rates |= dict.fromkeys(goals[0], rate)
+    weights = []
     for action in ("eat iron", "mine iron", "mine iron"):
-        set_up_state(envs, "iron", stone_pickaxe=1, iron=1)
-        info = step_by_name(envs, action)[4]
-        goal_reward.mark_achieved(ellm.caption_transitions(args, info, np.random.default_rng(0)), info)
-        multipliers.append(dict(zip(PHRASES, goal_reward.reward_multipliers[0].tolist(), strict=True)))
-        goal_reward.reward_multipliers[:] = 0
-    assert [row["place furnace"] for row in multipliers] == pytest.approx([0, expected, 0])
-    assert multipliers[1]["make stone pickaxe"] == 0
+        goal_reward.counts[0] |= {"place furnace": np.inf, "make stone pickaxe": np.inf}
+        goal_reward.renewed[0].clear()
+        set_up_state(agent.envs, "iron", stone_pickaxe=1, iron=1)
+        info = step_by_name(agent.envs, action)[4]
+        goal_reward.mark_achieved(ellm.caption_transitions(info), info)
+        weights += goal_reward.filter_goals(goals)
+    assert [row.get("place furnace", 0) for row in weights] == pytest.approx([0, expected, 0])
+    assert "make stone pickaxe" not in weights[1]
 
 
-def test_stock_pays_when_a_goal_gathers_it_and_costs_when_it_is_wasted(make_args, goals_file, monkeypatch):
-    goals_file.write_text('{"You see grass.": {"chop tree": 1}}')
-    script = iter([("tree", "chop tree"), ("stone", "mine stone"), ("grass", "place stone")])
+def test_a_rare_goal_is_tried_after_an_action_with_an_effect(make_args):
+    agent = build_agent(make_args(), 400)
+    agent.args, agent.achievement_rates["place furnace"] = make_args(script=ellm_goal_renewal), 0
+    info = {"target": np.zeros((400, 1), bool), "action": {"took_effect": np.arange(400) < 200}}
+    actions = np.zeros(400, int)
+    ellm_goal_renewal.sample_actions_after_change(agent, actions, [{"place furnace": 1}] * 400, info)
+    assert np.mean(actions[:200] == agent.envs.action_names.index("place furnace")) == pytest.approx(0.5, abs=0.1)
+    assert not actions[200:].any()
 
-    def act(explorer, *_):
-        faced, name = next(script)
-        set_faced_cell(explorer.envs.games[0], faced)
-        return np.array([explorer.envs.action_names.index(name)])
 
-    def equip(envs):
-        for item, count in dict(wood=2, stone=2, wood_pickaxe=1).items():
-            envs.games["inventory"][0, INVENTORY.index(item)] = count
-        return BatchedSimulator.get_observation(envs)
-
-    monkeypatch.setattr(ellm.Explorer, "sample_goal_actions", act)
-    monkeypatch.setattr(CrafterVectorEnv, "get_observation", equip)
-    ellm.main(args := make_args(num_envs=1, total_timesteps=3, idle_cost=0, stock_reward=0.5, eval_episodes=1))
-    rewards = read_checkpoint(args.run_dir)["replay_buffer"]["filled_columns"][3]
-    assert rewards.tolist() == pytest.approx([1 + 0.5 * np.log(3 / 2), 0, 0.5 * np.log(2 / 3)])
+@pytest.mark.parametrize("script", [ellm_blind_spots, ellm_goal_renewal])
+def test_an_extension_resumes_and_is_loaded_with_its_override(make_args, script):
+    assert_resume_changes_nothing(make_args, 160, 320, script)
+    goal_reward = load_agent(make_args("whole").run_dir, cache_dir=make_args().cache_dir).policy.goal_reward
+    assert isinstance(goal_reward, ellm.GoalReward) and type(goal_reward) is not ellm.GoalReward

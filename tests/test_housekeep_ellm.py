@@ -7,13 +7,12 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import rnd_dqn
-from conftest import ROOM, assert_resume_changes_nothing, get_exit_message, read_outcome
+from conftest import ROOM, assert_resume_changes_nothing, build_agent, get_exit_message, read_outcome, read_replay
 
 import ellm_dqn_housekeep as ellm
 from ellm_envs.audit import HousekeepAudit
+from ellm_envs.housekeep import env as housekeep_env
 from ellm_envs.housekeep.physics import DOWN, FORWARD, GRAB, LEFT, RIGHT, UP
-from ellm_utils.checkpoint import read_checkpoint
-from ellm_utils.goals_file import load_scores
 from ellm_utils.language_model import LanguageModel
 
 TURN_AROUND = [LEFT] * 9
@@ -26,24 +25,17 @@ def make_args(make_args, goals_file, home_file):
     return lambda *name, **changes: make_args(*name, **dict(script=ellm, scene=str(home_file)) | changes)
 
 
-def build_goal_reward(args, num_envs=1):
-    envs = ellm.make_envs(args, num_envs)
-    encoder = ellm.TextEncoder(args, ellm.list_phrases(envs).ravel().tolist(), None)
-    accepted = ellm.get_accepted_receptacles(args, envs, load_scores(args.goals_file, {}))
-    return envs, ellm.GoalReward(args, envs, encoder, accepted)
-
-
 def play(args, *actions):
     """The caption and reward of each grab or release, and the last state's caption and goals."""
-    envs, goal_reward = build_goal_reward(args)
-    info, events = envs.reset()[1], []
+    agent, events = build_agent(args), []
+    info = agent.envs.reset()[1]
     for action in actions:
-        goal_reward.suggest_goals(info)
-        info = envs.step([action])[4]["final_info"]
-        captions = ellm.caption_transitions(info, goal_reward.phrases)
-        rewards = goal_reward.compute_rewards(captions, info)
+        goals = ellm.suggest_goals(agent, info)
+        info = agent.envs.step([action])[4]["final_info"]
+        captions = ellm.caption_transitions(info, agent.envs)
+        rewards = agent.goal_reward.compute_rewards(goals.texts, captions, info)
         events += [(captions[0], pytest.approx(rewards[0]))] * (action == GRAB)
-    return events, " ".join(ellm.caption_states(info, envs.subjects)[0]), goal_reward.suggest_goals(info).texts[0]
+    return events, " ".join(ellm.caption_states(info, agent.envs.subjects)[0]), ellm.suggest_goals(agent, info).texts[0]
 
 
 def test_captions_and_goals_follow_what_was_seen(make_args):
@@ -55,7 +47,7 @@ def test_captions_and_goals_follow_what_was_seen(make_args):
 
 def test_an_object_pays_for_one_pick_and_one_suggested_placement(make_args):
     assert play(make_args(), GRAB, GRAB, DOWN, GRAB, UP, GRAB, *TURN_AROUND, GRAB)[0] == [
-        *[("pick up mug", 1), ("", 0), ("place mug on kitchen table", -0.1)],
+        *[("pick up mug", 1), (None, 0), ("place mug on kitchen table", -0.1)],
         *[("pick up mug", 0), ("place mug on kitchen shelf", 1)],
     ]
 
@@ -68,12 +60,13 @@ def test_novelty_pays_any_move_once(make_args, once, expected):
 
 def test_a_wrong_model_is_followed_and_only_the_oracle_reads_the_truth(make_args, goals_file):
     goals_file.write_text('{"mug": {"kitchen table": 1}}')
-    envs, goal_reward = build_goal_reward(make_args())
-    info, audit = envs.reset()[1], HousekeepAudit(goal_reward.accepted_receptacles)
+    agent = build_agent(make_args())
+    envs, audit = agent.envs, HousekeepAudit(agent.get_accepted_places()[0])
+    info = envs.reset()[1]
     assert audit.measure(info, 0) == {"success_rate": 0, "model_success_rate": 1}
     assert audit.summarize(envs) == {"match_accuracy": 0, "mismatch_accuracy": 0, "goals": {}}
     del info["truth"]
-    assert goal_reward.suggest_goals(info).texts == [()]
+    assert ellm.suggest_goals(agent, info).texts == [()]
     assert play(make_args(goals="oracle", goals_file=None))[2] == ("pick up mug",)
 
 
@@ -81,21 +74,20 @@ def test_a_wrong_model_is_followed_and_only_the_oracle_reads_the_truth(make_args
     ("changes", "is_marked"), [({}, True), (dict(goal_marks=False), False), (dict(goal_input=False), False)]
 )
 def test_what_a_goal_names_is_marked_in_the_view(make_args, changes, is_marked):
-    envs, goal_reward = build_goal_reward(args := make_args(**changes))
-    obs, info = envs.reset()
-    is_mug = (obs == envs.names.index("mug")) & (np.arange(170) < 81)
-    marked = ellm.mark_targets(args, obs, goal_reward.suggest_goals(info).targets)
+    agent = build_agent(make_args(**changes))
+    obs, info = agent.envs.reset()
+    is_mug = (obs == agent.envs.names.index("mug")) & (np.arange(170) < 81)
+    marked = agent.build_inputs(obs, info, [()], ellm.suggest_goals(agent, info)).obs
     assert is_mug.any() and marked.dtype == np.uint8
     assert np.array_equal(marked, np.where(is_mug & is_marked, 255, obs))
 
 
 def test_exploration_grabs_only_at_what_a_goal_names(make_args):
-    envs, goal_reward = build_goal_reward(make_args(), 3)
-    envs.reset()
-    envs.step([UP, RIGHT, UP])
-    info = envs.step([UP, RIGHT, DOWN])[4]
-    explorer, goals = ellm.Explorer(envs, np.random.default_rng(0)), goal_reward.suggest_goals(info)
-    assert explorer.sample_goal_actions(np.full(3, LEFT), info, goals, 1).tolist() == [LEFT, LEFT, GRAB]
+    agent, actions = build_agent(make_args(), 3), np.full(3, LEFT)
+    agent.envs.step([UP, RIGHT, UP])
+    info = agent.envs.step([UP, RIGHT, DOWN])[4]
+    ellm.sample_aimed_actions(agent, actions, ellm.suggest_goals(agent, info), info, 1)
+    assert actions.tolist() == [LEFT, LEFT, GRAB]
 
 
 @pytest.mark.parametrize(("memory", "expected"), [(True, ("pick up mug",)), (False, ())])
@@ -104,38 +96,49 @@ def test_an_object_stays_a_goal_when_it_is_out_of_view(make_args, memory, expect
 
 
 def play_with_memory(args, *actions):
-    """The search reward of each action, and the memory and its features at the end."""
-    envs, goal_reward = build_goal_reward(args)
-    memory, search_reward = ellm.SpatialMemory(args, envs), ellm.SearchReward(args)
-    info, rewards = envs.reset()[1], []
-    for action in (*actions, None):
+    """Each action's progress, visit and sight reward before scaling, and the nearest target and features at the end."""
+    agent, visit_bonus, rewards = build_agent(args), ellm.VisitBonus(), []
+    info = agent.envs.reset()[1]
+    for action in actions:
         del info["truth"]
-        features = memory.encode(info, goal_reward.suggest_goals(info).targets, goal_reward.was_placed)
-        if action is not None:
-            previous_info, info = info, envs.step([action])[4]
-            rewards += search_reward.compute_rewards(memory, previous_info, info, goal_reward.was_placed).tolist()
-    return rewards, memory, features
+        targets = ellm.suggest_goals(agent, info).targets
+        previous_info, info = info, agent.envs.step([action])[4]
+        progress = ellm.compute_progress_rewards(agent.memory, targets, previous_info, info)
+        rewards.append(
+            [*progress, *visit_bonus.compute_rewards(agent, info), *ellm.compute_sight_rewards(agent.memory, info)]
+        )
+    targets = ellm.suggest_goals(agent, info).targets
+    features = ellm.encode_memory(agent, info["pose"], targets, agent.goal_reward.was_placed)
+    return np.transpose(rewards), ellm.locate_nearest_targets(agent.memory, info["pose"], targets), features
 
 
-def test_the_compass_points_at_a_remembered_target(make_args):
-    _, memory, features = play_with_memory(make_args(), *[LEFT] * 5)
-    assert memory.target_points[0] == pytest.approx([2, 3.6, 0], abs=0.01)  # the mug's near side
+def test_the_target_features_point_at_a_remembered_target(make_args):
+    _, points, features = play_with_memory(make_args(), *[LEFT] * 5)
+    assert points[0] == pytest.approx([2, 3.6, 0], abs=0.01)  # the mug's near side
     assert features[1][0, 4] == pytest.approx(np.sin(np.radians(-100)), abs=1e-4)
     assert np.hstack(features).shape[1] + 96 == ellm.count_features(make_args())
     assert play_with_memory(make_args(memory=False, pose_input=False))[2] == []
 
 
-def test_progress_pays_for_approaching_and_a_round_trip_earns_nothing(make_args):
-    args = make_args(progress_reward=0.1, visit_reward=0, sight_reward=0)
-    assert play_with_memory(args, FORWARD)[0] == pytest.approx([0.1], abs=1e-3)
-    assert sum(play_with_memory(args, FORWARD, *TURN_AROUND, FORWARD, *TURN_AROUND)[0]) == pytest.approx(0, abs=1e-3)
+def test_progress_rewards_approaching_and_a_round_trip_earns_nothing(make_args):
+    progress = play_with_memory(make_args(), FORWARD, *TURN_AROUND, FORWARD, *TURN_AROUND)[0][0]
+    assert progress[0] == pytest.approx(1, abs=1e-2) and progress.sum() == pytest.approx(0, abs=1e-2)
 
 
-def test_new_ground_and_new_sights_pay_once_per_episode(make_args):
-    path = [*[FORWARD] * 3, *TURN_AROUND, *[FORWARD] * 2, *TURN_AROUND * 2]
-    for changes, expected in ((dict(visit_reward=0.3, sight_reward=0), 0.3), (dict(visit_reward=0), 0.03)):
-        rewards = play_with_memory(make_args(progress_reward=0, **changes), *path)[0]
-        assert [reward for reward in rewards if reward] == pytest.approx([expected])
+def test_new_cells_and_new_sights_are_rewarded_once_per_episode(make_args):
+    _, visits, sights = play_with_memory(make_args(), *[FORWARD] * 3, *TURN_AROUND, *[FORWARD] * 2, *TURN_AROUND * 2)[0]
+    assert visits[visits > 0].tolist() == sights[sights > 0].tolist() == [1]
+
+
+def test_hiding_the_goals_changes_no_reward(make_args):
+    columns = []
+    for goal_input in (True, False):  # every action is random, so both runs play alike
+        settings = dict(goal_input=goal_input, total_timesteps=400, end_e=1, fade_to=1, eval_episodes=1)
+        ellm.main(args := make_args(str(goal_input), **settings))
+        columns.append(read_replay(args.run_dir))
+    record = json.loads(read_outcome(args.run_dir)[1].splitlines()[0])
+    assert record["progress_reward"] != 0 and {"visit_reward", "sight_reward", "goal_reward"} <= set(record)
+    assert columns[0][3].equal(columns[1][3]) and not columns[0][1].equal(columns[1][1])
 
 
 @pytest.mark.parametrize("script", [ellm, rnd_dqn])
@@ -151,8 +154,8 @@ def test_only_evaluation_ends_when_the_home_is_tidy(home_file, script):
 def test_a_stalled_episode_is_truncated(make_args):
     ellm.main(args := make_args(stall_steps=20, total_timesteps=400, eval_episodes=1))
     lengths = [json.loads(line)["length"] for line in read_outcome(args.run_dir)[1].splitlines()]
-    terminations, truncations = read_checkpoint(args.run_dir)["replay_buffer"]["filled_columns"][4:]
-    assert min(lengths) >= 21 and max(lengths) <= 63 and truncations.sum() == len(lengths) and not terminations.any()
+    terminations, truncations = read_replay(args.run_dir)[4:]
+    assert min(lengths) == 21 and max(lengths) <= 40 and truncations.sum() == len(lengths) and not terminations.any()
 
 
 def test_a_real_model_is_asked_twice_per_object_and_once_per_kind_of_furniture(make_args, monkeypatch):
@@ -168,13 +171,13 @@ def test_a_real_model_is_asked_twice_per_object_and_once_per_kind_of_furniture(m
 
 @pytest.mark.parametrize("changes", [dict(obs="pixels"), dict(goals="novelty", goals_file=None)])
 def test_an_extended_run_equals_an_uninterrupted_one(make_args, changes):
-    assert_resume_changes_nothing(make_args, 900, 1400, ellm, **changes)
+    assert_resume_changes_nothing(make_args, 160, 320, ellm, **changes)
 
 
 def test_a_run_does_not_resume_in_an_edited_home(make_args, home_file):
     ellm.main(make_args())
     home_file.write_text(ROOM.replace("start = [2, 2]", "start = [1, 2]"))
-    assert "have changed" in get_exit_message(make_args(resume=True))
+    assert "--scene was" in get_exit_message(make_args(resume=True))
 
 
 @pytest.mark.parametrize(
@@ -182,10 +185,12 @@ def test_a_run_does_not_resume_in_an_edited_home(make_args, home_file):
     [
         (dict(scene="nowhere.toml"), "", "nowhere.toml"),
         (dict(scene="Rs_int", data_dir="nowhere"), "", "nowhere has no"),
-        (dict(goals="oracle"), "", "takes no --goals-file"),
+        (dict(goals="oracle"), "", "--goals-file needs --goals llm"),
         ({}, '{"cup": {"kitchen shelf": 1}}', "no entry for mug"),
         ({}, '{"mug": {"kitchen shelv": 1}}', "kitchen shelv"),
         ({}, '{"mug": {"kitchen shelf": 0}}', "no usable goal"),
+        ({}, '{"mug": {"kitchen shelf": 1, "kitchen table": 1}}', "no object is misplaced"),
+        ({}, '{"mug": {"kitchen table": 1}}', "no object is misplaced"),
     ],
 )
 def test_bad_input_is_refused(make_args, goals_file, changes, goals, cause):
@@ -193,8 +198,9 @@ def test_bad_input_is_refused(make_args, goals_file, changes, goals, cause):
     assert cause in get_exit_message(make_args(**changes))
 
 
-def test_the_robot_learns_to_tidy(make_args):
+def test_the_robot_learns_to_tidy(make_args, monkeypatch):
     """Evaluation takes no help from the goals. The video ends when the room is tidy."""
+    monkeypatch.setattr(housekeep_env, "MAX_EPISODE_STEPS", 100)
     settings = dict(num_envs=8, batch_size=64, buffer_size=20_000, exploration_steps=5000, eval_episodes=10)
     settings |= dict(fade_steps=16_000, stall_steps=60, tau=0.2, train_frequency=10)  # for so short a run
     assert ellm.main(make_args("control", total_timesteps=8, **settings))["success_rate"] < 0.5

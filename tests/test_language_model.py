@@ -108,7 +108,7 @@ def test_a_real_model_is_asked_once_and_its_goals_file_gives_the_same_run(make_a
 
     monkeypatch.setattr(LanguageModel, "backend", None)
     monkeypatch.setattr(SentenceEncoder, "model", None)
-    for name, changes in {"warm": dict(goals_file=None), "file": dict(goals_file=str(written), llm="none")}.items():
+    for name, changes in {"warm": dict(goals_file=None), "file": dict(goals_file=str(written))}.items():
         assert ellm.main(args := make_args(name, cache_dir=cold.cache_dir, **changes))["llm_queries"] == 0
         assert (
             Path(args.run_dir, "episodes.jsonl").read_text() == Path(cold.run_dir, "episodes.jsonl").read_text() != ""

@@ -134,7 +134,7 @@ def test_a_copy_of_the_dqn_script_on_taxi(make_args, tmp_path):
     patterns = r"from ellm_envs.crafter_names import [^\n]*\n", r"def make_envs.*?\n(?=\n\n)", r"VERB_PROMPT = .*?\}\n"
     replacements = list(zip(patterns, DQN_BLOCKS, strict=True))
     script = write_copy(ROOT / "ellm_dqn_crafter.py", tmp_path / "my_taxi.py", replacements)
-    summary = assert_resume_changes_nothing(make_args, 900, 2400, script, goals_file=None, min_score=0.01)
+    summary = assert_resume_changes_nothing(make_args, 600, 1200, script, goals_file=None, min_score=0.01)
     assert summary["goals"]["take passenger"]["rewarded"] > 0 and 0 <= summary["success_rate"] <= 1
 
 

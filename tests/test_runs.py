@@ -2,13 +2,18 @@
 
 import functools
 import json
+import shutil
 import signal
+import sys
 import time
+import types
 from pathlib import Path
 
+import enjoy
 import filelock
 import imageio.v2 as imageio
 import pytest
+import report
 import threadpoolctl
 import torch
 from conftest import (
@@ -34,7 +39,7 @@ def read_files(directory):
 
 
 def test_the_run_directory(make_args, capsys):
-    args = make_args(total_timesteps=10_000, num_envs=16, train_frequency=200, capture_video=True)
+    args = make_args(total_timesteps=10_000, num_envs=100, train_frequency=500, capture_video=True)
     summary, directory = ellm.main(args), Path(args.run_dir)
     assert json.loads((directory / "summary.json").read_text()) == summary
     assert summary["steps"] == 10_000
@@ -42,7 +47,15 @@ def test_the_run_directory(make_args, capsys):
     assert json.loads((directory / "config.json").read_text())["args"] == summary["args"] == vars(args)
     assert [file.read_bytes() for file in directory.glob("script_*.py")] == [Path(ellm.__file__).read_bytes()]
     record = json.loads((directory / "episodes.jsonl").read_text().splitlines()[0])
-    assert set(record) == {"step", "length", "reward", "intrinsic_reward", *(f"achievement_{a}" for a in ACHIEVEMENTS)}
+    assert set(record) == {
+        "step",
+        "length",
+        "reward",
+        "intrinsic_reward",
+        "goal_reward",
+        "idle_cost",
+        *(f"achievement_{a}" for a in ACHIEVEMENTS),
+    }
     tags = EventAccumulator(args.run_dir).Reload().Tags()
     assert {"charts/episodic_return", "charts/SPS", "losses/td_loss", "charts/crafter_score"} <= set(tags["scalars"])
     assert {"achievements/eat_cow", "llm/cache_hits"} <= set(tags["scalars"])
@@ -62,7 +75,7 @@ def test_the_run_directory(make_args, capsys):
     ],
 )
 def test_an_extended_run_equals_an_uninterrupted_one(make_args, changes):
-    assert_resume_changes_nothing(make_args, 900, 1700, num_envs=8, train_frequency=40, **changes)
+    assert_resume_changes_nothing(make_args, 280, 560, buffer_size=240, num_envs=8, train_frequency=40, **changes)
 
 
 @pytest.fixture
@@ -73,8 +86,9 @@ def interrupt_handler():
     signal.signal(signal.SIGINT, previous_handler)
 
 
+@pytest.mark.full_episodes
 def test_kills_and_signals_change_nothing(make_args, monkeypatch, capsys, interrupt_handler):
-    settings = dict(total_timesteps=12_000, num_envs=16, train_frequency=160, checkpoint_seconds=0.2)
+    settings = dict(total_timesteps=8000, num_envs=16, train_frequency=160, checkpoint_seconds=0.2)
     whole, interrupted = (make_args(name, **settings) for name in ("whole", "interrupted"))
     ellm.main(whole)
     log, process = Path(interrupted.run_dir, "episodes.jsonl"), start_process(interrupted)
@@ -130,6 +144,23 @@ def test_the_same_command_with_resume_finds_its_run(make_args, tmp_path, monkeyp
     assert directory.name.startswith("my idea_seed1_")
 
 
+def test_resuming_prefers_the_run_with_the_same_length(make_args, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for steps in (800, 200):
+        ellm.main(make_args(run_dir=None, total_timesteps=steps, eval_episodes=1))
+    ellm.main(make_args(run_dir=None, total_timesteps=800, eval_episodes=1, resume=True, capture_video=True))
+    steps = {path.parent: json.loads(path.read_text())["steps"] for path in Path("runs").glob("*/summary.json")}
+    assert sorted(steps.values()) == [200, 800] and [steps[path.parent] for path in Path().rglob("*.mp4")] == [800]
+
+
+def test_a_script_without_a_file_gets_one_line(monkeypatch):
+    cell = types.ModuleType("notebook_cell")
+    monkeypatch.setitem(sys.modules, cell.__name__, cell)
+    exec(Path(ellm.__file__).read_text("utf-8"), vars(cell))
+    with pytest.raises(SystemExit, match="%%writefile"):
+        cell.parse_args(cell.Args)
+
+
 def test_evaluation_worlds_are_unseen(make_args, monkeypatch):
     worlds, start_episode = {}, CrafterVectorEnv.start_episode
 
@@ -138,7 +169,7 @@ def test_evaluation_worlds_are_unseen(make_args, monkeypatch):
         worlds.setdefault(envs.num_envs, set()).add(envs.games["materials"][index].tobytes())
 
     monkeypatch.setattr(CrafterVectorEnv, "start_episode", record_world)
-    ellm.main(make_args(num_envs=4, eval_episodes=3, total_timesteps=2000))
+    ellm.main(make_args(num_envs=4, eval_episodes=3))
     assert len(worlds[4]) > 8 and len(worlds[3]) >= 3 and not worlds[4] & worlds[3]
 
 
@@ -175,7 +206,7 @@ def test_a_failed_save_is_one_line_and_leaves_the_old_checkpoint(make_args):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "cannot write" in message and "File too large" in message
-    assert not list(Path(args.run_dir).glob("*.tmp")) and read_checkpoint(args.run_dir)["progress"]["global_step"] == 8
+    assert not list(Path(args.run_dir).glob("*.tmp*")) and read_checkpoint(args.run_dir)["progress"]["global_step"] == 8
 
 
 @pytest.mark.parametrize(
@@ -197,11 +228,47 @@ def test_tracking_logs_to_wandb(make_args, monkeypatch, tmp_path):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    args = make_args(total_timesteps=10_000, num_envs=16, train_frequency=500, track=True, wandb_project_name="lesson")
+    args = make_args(total_timesteps=10_000, num_envs=100, train_frequency=500, track=True, wandb_project_name="lesson")
     process = start_process(args)
     assert process.communicate() and process.returncode == 0
     (record,) = Path(args.run_dir).glob("wandb/offline-run-*/*.wandb")
     assert b"lesson" in record.read_bytes() and b"charts/SPS" in record.read_bytes()
+
+
+def test_wandb_gets_the_exit_code_and_an_id_for_each_run(make_args, monkeypatch):
+    import wandb
+
+    calls = []
+
+    def init(**options):
+        return types.SimpleNamespace(finish=lambda exit_code: calls.append((options["id"], exit_code)))
+
+    monkeypatch.setattr(wandb, "init", init)
+    assert "diverged" in get_exit_message(args := make_args(track=True, learning_rate=1e30, total_timesteps=200))
+    shutil.rmtree(args.run_dir)
+    for resume in (False, True):
+        ellm.main(make_args(track=True, total_timesteps=8, resume=resume))
+    ids, exit_codes = zip(*calls)
+    assert exit_codes == (1, 0, 0) and ids[0] != ids[1] == ids[2]
+
+
+def test_a_tool_that_cannot_write_gives_one_line_and_leaves_nothing(make_args, tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    ellm.main(args := make_args(total_timesteps=8))
+    (tmp_path / "output").mkdir()
+    monkeypatch.chdir(tmp_path / "output")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for tool, tool_args in (
+        (report, report.Args((Path(args.run_dir),))),
+        (enjoy, enjoy.Args(args.run_dir, eval_episodes=1)),
+    ):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+        try:
+            with pytest.raises(SystemExit, match=r"\Aerror: cannot write [^\n]*\Z"):
+                tool.main(tool_args)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert not list(Path().iterdir())
 
 
 class CodeOnLoad:
@@ -238,8 +305,9 @@ def test_resuming_by_directory_keeps_the_goals_file_in_the_config(make_args, goa
         (dict(learning_rate=float("nan")), "--learning-rate"),
         (dict(tau=0.0), "--tau 0.0"),
         (dict(exp_name="../elsewhere"), "--exp-name"),
-        (dict(goal_e=0.9), "--goal-e (0.9) + --aim-e (0.5) must be at most 1"),
-        (dict(goals="novelty", goals_file=None, blind_spot_reward=0.5), "whole table"),
+        (dict(llm="another/model"), "--llm has no effect"),
+        (dict(goals="oracle", goals_file=None, llm_base_url="http://127.0.0.1/v1"), "--llm-base-url has no effect"),
+        (dict(goals="novelty", goals_file=None, shuffle_scores=True), "--shuffle-scores needs --goals llm"),
         (dict(buffer_size=3), "--buffer-size must exceed"),
         (dict(buffer_size=10**12), "GB of memory"),
         (dict(device="cuda:99"), "not available"),

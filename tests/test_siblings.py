@@ -1,34 +1,42 @@
 """Scripts repeat their shared definitions word for word. To change one, change its source and copy it over."""
 
 import ast
+import collections
 import difflib
 import importlib
+import re
+import tokenize
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
 
 import ellm_dqn_crafter
 import ellm_dqn_housekeep
+from ellm_utils.identity import hash_script
+from ellm_utils.migration.headers import is_released_script
 
 CRAFTER, HOUSEKEEP, RND = "ellm_dqn_crafter.py", "ellm_dqn_housekeep.py", "baselines/rnd_dqn.py"
-OWN = "Args SCRIPT main"
+OWN = "Args main"
+AGENT = "Agent.__init__ Agent.__call__ load_policy make_envs"
 # For each script: its sources, of which the first to define a name counts, and what differs from them on purpose.
 SIBLINGS = {
     HOUSEKEEP: (
         [CRAFTER],
-        f"{OWN} load_policy check_args make_envs TEMPLATES caption_transitions Goals GoalReward "
-        "GoalReward.__init__ GoalReward.match_goals GoalReward.compute_rewards GoalReward.end_episodes "
-        "Explorer.sample_goal_actions",
+        f"{OWN} {AGENT} check_args caption_transitions suggest_goals Goals GoalReward GoalReward.__init__ "
+        "GoalReward.compute_rewards GoalReward.end_episodes sample_aimed_actions Agent.build_inputs",
     ),
-    RND: ([CRAFTER], f"{OWN} load_policy TextEncoder.__init__ build_inputs"),
+    RND: ([HOUSEKEEP], f"{OWN} Agent.__init__ Agent.__call__ Agent.build_inputs make_envs caption_transitions"),
     "baselines/apt_dqn.py": ([RND], f"{OWN} build_mlp Bonus Bonus.__init__ Bonus.forward"),
     "baselines/noveld_dqn.py": ([RND], f"{OWN} Bonus Bonus.__init__ Bonus.forward"),
-    "baselines/ellm_learned_captioner.py": ([CRAFTER], f"{OWN} load_policy caption_transitions"),
-    "finetune_guided.py": ([CRAFTER], f"{OWN} load_policy check_args make_envs"),
+    "baselines/ellm_learned_captioner.py": ([CRAFTER], f"{OWN} Agent.__init__ load_policy make_envs"),
+    "finetune_guided.py": ([HOUSEKEEP], f"{OWN} {AGENT} Agent Agent.encode_goals check_args"),
 }
-LINE_BUDGETS = {CRAFTER: 700, HOUSEKEEP: 700, "finetune_guided.py": 520, "baselines/ellm_learned_captioner.py": 850}
-LINE_BUDGETS |= {f"baselines/{name}_dqn.py": 450 for name in ("rnd", "apt", "noveld")}
-LINE_BUDGETS["examples/ellm_ppo_minigrid.py"] = 300
+TOKEN_BUDGETS = {CRAFTER: 5500, HOUSEKEEP: 6000, "finetune_guided.py": 4800}
+TOKEN_BUDGETS |= {f"baselines/{name}_dqn.py": 4300 for name in ("rnd", "apt", "noveld")}
+TOKEN_BUDGETS["baselines/ellm_learned_captioner.py"] = 7400
+EXTENSIONS = [ROOT / "examples/ellm_goal_renewal.py", ROOT / "examples/ellm_blind_spots.py"]
+LAYOUT_TOKENS = {"COMMENT", "NL", "NEWLINE", "INDENT", "DEDENT", "ENCODING", "ENDMARKER"}
 
 
 def read_definitions(script):
@@ -76,10 +84,41 @@ def test_shared_definitions_are_identical(script):
     assert different == set(own_names.split())
 
 
-@pytest.mark.parametrize(("script", "budget"), LINE_BUDGETS.items())
-def test_line_budgets(script, budget):
-    line_count = len((ROOT / script).read_text("utf-8").splitlines())
-    assert line_count <= budget, "If you are only experimenting, ignore this test."
+def test_fine_tuning_has_a_copy_of_housekeeps_goals_and_memory():
+    names = {"list_goals", "mark_targets", "encode_memory", "locate_nearest_targets"}
+    assert names <= read_definitions("finetune_guided.py").keys() & read_definitions(HOUSEKEEP).keys()
+
+
+def count_tokens_by_line(script):
+    """Comments and layout are free, and a string is one token. Python 3.12 splits an f-string into several."""
+    counts, depth = collections.Counter(), 0
+    with (ROOT / script).open("rb") as file:
+        for token in tokenize.tokenize(file.readline):
+            kind = tokenize.tok_name[token.type]
+            if depth == 0 and kind not in LAYOUT_TOKENS:
+                counts[token.start[0]] += 1
+            depth += (kind == "FSTRING_START") - (kind == "FSTRING_END")
+    return counts
+
+
+@pytest.mark.parametrize(("script", "budget"), TOKEN_BUDGETS.items())
+def test_token_budgets(script, budget):
+    counts, message = count_tokens_by_line(script), "If you are only experimenting, ignore this test."
+    assert counts.total() <= budget, message
+    assert counts.total() / len(counts) <= 10.5, message
+    assert sum(count >= 30 for count in counts.values()) <= 6, message
+
+
+def test_the_plumbing_names_no_script_outside_its_migration():
+    names = {Path(script).stem for script in TOKEN_BUDGETS}
+    for path in (ROOT / "ellm_utils").glob("*.py"):
+        assert not names & set(re.findall(r"\w+", path.read_text("utf-8"))), path
+
+
+@pytest.mark.parametrize("path", [*map(ROOT.joinpath, TOKEN_BUDGETS), *EXTENSIONS], ids=lambda path: path.stem)
+def test_later_releases_will_load_the_agents_of_todays_scripts(path):
+    advice = f"Before a release, add {hash_script(path)} to RELEASED_SCRIPTS. If you only experiment, ignore this test."
+    assert is_released_script(path.stem, hash_script(path)), advice
 
 
 @pytest.mark.parametrize("name", ["rnd_dqn", "apt_dqn", "noveld_dqn"])

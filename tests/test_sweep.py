@@ -1,6 +1,7 @@
 """The sweep, on a stand-in script that only writes a run's files."""
 
 import importlib
+import json
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import rnd_dqn
 import sweep
 import tyro
 
@@ -23,12 +25,17 @@ signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 if "--break" in words:
     sys.exit("error: broken")
 directory.mkdir(exist_ok=True)
-(directory / "config.json").write_text(json.dumps({"args": {"total_timesteps": steps}}))
+config = {"args": {"total_timesteps": steps}, "reserved_bytes": 10**10 * ("--large" in words)}
+(directory / "config.json").write_text(json.dumps(config))
 (directory / "checkpoint.pt").touch()
 with (directory / "calls").open("a") as calls:
     print(*words, file=calls)
 if "--slow" in words and "--resume" not in words:
     time.sleep(100)
+if "--large" in words:
+    start_time = time.time()
+    time.sleep(1)
+    (directory / "interval").write_text(json.dumps([start_time, time.time()]))
 (directory / "summary.json").write_text(json.dumps({"steps": steps}))
 """
 
@@ -90,6 +97,28 @@ def test_a_run_waits_for_a_table_of_goals_that_is_still_being_written(study, cap
     sweep.read_studies(study(arms))["s"][0].record_inputs()
     assert get_exit_status(study(arms, arms=("b",))) and "needs the finished run" in capsys.readouterr().err
     assert get_exit_status(study(arms, arms=("a",))) == get_exit_status(study(arms)) == 0
+
+
+def test_an_arms_flag_overrides_its_studys(study):
+    (run,) = sweep.read_studies(study('a = "SCRIPT --gamma 0.99"', 'seeds = [1]\nsteps = 1\nflags = "--gamma 0.5"'))[
+        "s"
+    ]
+    assert tyro.cli(rnd_dqn.Args, args=run.command[1:]).gamma == 0.99
+
+
+def test_backslashes_are_kept_on_windows(study, monkeypatch):
+    args = study('a = "SCRIPT"', flags=r'--cache-dir C:\Users\me\cache --data-dir "D:\my data"')
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        command = sweep.read_studies(args)["s"][0].command
+    assert command[-3:] == [r"C:\Users\me\cache", "--data-dir", r"D:\my data"]
+
+
+def test_runs_that_do_not_fit_in_memory_together_take_turns(study, monkeypatch):
+    monkeypatch.setattr(sweep, "get_available_memory", lambda: 15 * 10**9)
+    assert get_exit_status(args := study('a = "SCRIPT --large"')) == 0
+    first, second = sorted(json.loads(path.read_text()) for path in args.out.rglob("interval"))
+    assert first[1] <= second[0]
 
 
 def wait_for(path):
@@ -155,6 +184,9 @@ def test_every_arm_of_the_projects_studies_is_accepted(name):
         ('a = "SCRIPT"\nb = "nowhere.py"', {}, "s.b names no script"),
         ('a = "SCRIPT"\nb = ""', {}, "the arm s.b is empty"),
         ("a = ", {}, "cannot use"),
+        ('a = "SCRIPT"', dict(head='seeds = [1]\nsteps = 1\neach = "15"'), "s.each must be a list"),
+        ('a = "SCRIPT"\n[s.choices.A]\nx = [1]', {}, "s.choices.A names no arm"),
+        ('a = "SCRIPT"\n[s.choices.a]\nx = "12"', {}, "s.choices.a.x must be a list"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(study, arms, changes, cause):

@@ -10,7 +10,7 @@ from pathlib import Path
 import tyro
 
 from ellm_utils.agent import load_agent
-from ellm_utils.checkpoint import export_agent, read_checkpoint, write_atomically
+from ellm_utils.checkpoint import export_agent, read_checkpoint, write_checkpoint
 from ellm_utils.cli import exit_on_error, require, validate_args
 from ellm_utils.evaluation import evaluate_policy, record_video
 
@@ -33,6 +33,10 @@ class Args:
     """only write the agent to this new file, without its replay buffer and optimizer"""
     script: Path | None = None
     """the edited script that trained the agent, if it is neither installed nor in the working directory"""
+    scene: str | None = None
+    """the home's .toml file, if it has moved or the agent was exported"""
+    encoder: str | None = None
+    """the sentence encoder's directory, likewise"""
     data_dir: str | None = None
     """a directory with Housekeep's files (default: the run's; an exported agent downloads them)"""
 
@@ -53,9 +57,9 @@ def main(args: Args) -> None:
     suffix = ".pt" if args.export else ".mp4"
     require(output.suffix.lower() == suffix, f"{output} must end in {suffix}")
     if args.export:
-        write_atomically(output, export_agent(read_checkpoint(args.checkpoint, data_dir=args.data_dir)))
+        write_checkpoint(output, export_agent(read_checkpoint(args.checkpoint, vars(args))))
     else:
-        names = ("eval_episodes", "eval_e", "seed", "data_dir")
+        names = ("eval_episodes", "eval_e", "seed", "scene", "encoder", "data_dir")
         flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
         agent = load_agent(args.checkpoint, args.script, capture_video=False, **flags)
         validate_args(agent.args)

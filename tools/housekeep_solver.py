@@ -75,7 +75,8 @@ def plan_route(env: HousekeepEnv, targets: Iterable[int]) -> list[int]:
         seen.add(key)
         if (tilt := find_tilt(plan.clearance, plan.corner, boxes, is_target, x, z, yaw)) <= MAX_TILTS:
             return actions + [UP] * (tilt - robot["tilt"]) + [DOWN] * (robot["tilt"] - tilt) + [GRAB]
-        queue.append((*walk(plan.border, x, z, yaw, STRIDE), yaw, [*actions, FORWARD]))
+        next_x, next_z = walk(plan.border, x, z, yaw, STRIDE)
+        queue.append((next_x, next_z, yaw, [*actions, FORWARD]))
         queue += [(x, z, yaw + TURN, [*actions, LEFT]), (x, z, yaw - TURN, [*actions, RIGHT])]
     return []
 

@@ -11,6 +11,7 @@ import html
 import json
 import re
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,17 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from pydantic_core import from_json
 
-from ellm_envs.crafter_names import RULES
+from ellm_envs.crafter_names import RULES, SAME_ACTION
 from ellm_envs.housekeep.data import read_votes
-from ellm_envs.tasks import SAME_ACTION
-from ellm_utils.identity import FLAGS_OF_FORMAT_1, NEUTRAL_FLAGS, UNKNOWN_CODE, compute_digest
+from ellm_utils.files import read_json
+from ellm_utils.identity import CONTENT_PREFIX, compute_digest
+from ellm_utils.migration.headers import migrate_result, migrate_summary
 
 Result = dict[str, Any]  # one run: its name, seed, settings, identity, summary, learning curve and scores
 Arms = dict[str, list[Result]]  # runs that differ only in their seeds, by label
 
 FORMAT_VERSION = 1
+HEADER_KEYS = ("script", "script_file", "script_hash", "env", "args", "settings", "identity")
 CURVE_POINTS = 40
 KINDS = ("good", "out of context", "nonsense", "impossible")
 SKILLS = {pair: SAME_ACTION.get(pair, pair) for pair in (*RULES, "sleep")}
@@ -64,24 +67,24 @@ def read_episodes(path: Path) -> np.ndarray:
     return np.reshape(rows, (-1, 3))
 
 
-def read_scores(directory: Path, identity: dict[str, Any] | None) -> dict[str, Any]:
+def read_scores(directory: Path, digest: str) -> dict[str, Any]:
     """The run's table of scores. If goals.json was edited since, the checkpoint still has it."""
-    goals_file = directory / "goals.json"
-    scores = json.loads(goals_file.read_bytes()) if goals_file.exists() else {}
-    if identity and compute_digest(scores) != identity["goals"]:
-        from ellm_utils.checkpoint import load_file  # importing torch takes seconds
+    scores = read_json(directory / "goals.json")
+    if compute_digest(scores) != digest:
+        from ellm_utils.checkpoint import read_checkpoint  # importing torch takes seconds
 
-        return load_file(directory)["scores"]
+        return read_checkpoint(directory)["scores"]
     return scores
 
 
 def read_run(directory: Path) -> Result | None:
-    """An evaluated run in brief. A summary of format 1 has no settings or identity of its own."""
-    summary_file = directory / "summary.json"
-    summary = json.loads(summary_file.read_bytes()) if summary_file.exists() else {"steps": 0}
-    config = json.loads((directory / "config.json").read_bytes()) | {"identity": None}
-    config |= {key: summary.pop(key) for key in ("script", "script_file", "args", "identity") if key in summary}
-    args, identity = config["args"], config["identity"]
+    """An evaluated run in brief, or None."""
+    if not (directory / "summary.json").exists():
+        return None
+    summary = json.loads((directory / "summary.json").read_bytes())
+    summary = migrate_summary(summary, read_json(directory / "config.json"), read_json(directory / "goals.json"))
+    header = {key: summary.pop(key, None) for key in HEADER_KEYS}
+    args, identity = header["args"], header["identity"]
     if summary["steps"] < args["total_timesteps"]:
         return None
     episodes = read_episodes(directory / "episodes.jsonl")
@@ -90,21 +93,15 @@ def read_run(directory: Path) -> Result | None:
     points = np.clip(summary["steps"] // (args["num_envs"] * lengths.max(initial=1)), 1, CURVE_POINTS)
     edges = np.linspace(0, summary["steps"], int(points) + 1)
     sums, counts = (np.histogram(steps - 1, edges, weights=weights)[0] for weights in (scores, None))
-    settings = {name: value for name, value in args.items() if name not in {*NEUTRAL_FLAGS, "seed"}}
-    settings |= {"script": config.get("script", "ellm_dqn_crafter"), "total_timesteps": summary["steps"]}
-    if args.get("checkpoint") and not identity:  # its guide is known only by the end of its path, less the seed
-        path_end = "/".join(Path(args["checkpoint"]).parts[-3:])
-        settings["checkpoint"] = re.sub(rf"(?<!\d){args['seed']}(?!\d)", "N", path_end)
+    settings = header["settings"] | {"script": header["script"], "total_timesteps": summary["steps"]}
+    del settings["seed"]
+    table = identity["goals"] or compute_digest({})
     if "match_accuracy" in summary:  # only Housekeep's audit reads the scores themselves
-        table: Any = read_scores(directory, identity)
-    elif identity:
-        table = identity["goals"] or compute_digest({})
-    else:
-        table = compute_digest({} if args.get("ask") == "generate" else read_scores(directory, None))
+        table = read_scores(directory, identity["goals"])
     arm_name = directory.parent.name if directory.name == f"seed{args['seed']}" else ""
     return {
         "name": args.get("exp_name") or arm_name,
-        "script_file": config.get("script_file"),
+        "script_file": header["script_file"],
         "seed": args["seed"],
         "settings": settings,
         "identity": identity,
@@ -127,7 +124,7 @@ def read_results(paths: tuple[Path, ...]) -> tuple[list[Result], list[Path]]:
                     saved = json.loads(source.read_bytes())
                     if saved["format_version"] != FORMAT_VERSION:
                         raise ValueError(f"it is in format {saved['format_version']}, not {FORMAT_VERSION}")
-                    results += [result | {"source": source} for result in saved["runs"]]
+                    results += [migrate_result(result) | {"source": source} for result in saved["runs"]]
                 elif result := read_run(source):
                     results.append(result | {"source": source})
                 else:
@@ -155,12 +152,10 @@ def deduplicate_seeds(runs: list[Result]) -> list[Result]:
 def get_traits(result: Result, ignore_code: bool) -> dict[str, Any]:
     """Everything that must be equal for two runs to be seeds of one method."""
     settings, scores = result["settings"], result["scores"]
-    identity = result.get("identity") or {"code": [UNKNOWN_CODE], "world": "", "guide": None}
-    traits = FLAGS_OF_FORMAT_1 | settings
+    identity = result["identity"]
+    traits = dict(settings)
     traits["goals_table"] = (scores if isinstance(scores, str) else compute_digest(scores))[:8]
     traits["world"] = identity["world"][:8]
-    if identity["world"] and (settings.get("scene") or ".toml").lower().endswith(".toml"):
-        traits["scene"] = None  # a home's file is known by its content
     if guide := identity["guide"]:
         digest = compute_digest(guide | {"code": None} if ignore_code else guide)[:8]
         traits["guide"] = f"{guide['script']}@{guide['steps']}:{digest}"
@@ -174,7 +169,7 @@ def pool_runs(results: list[Result], ignore_code: bool = False) -> Arms:
     groups: Arms = collections.defaultdict(list)
     for result in results:
         traits = get_traits(result, ignore_code)
-        groups[json.dumps(traits, sort_keys=True)].append(result | {"traits": traits})
+        groups[json.dumps(traits | {"script": None}, sort_keys=True)].append(result | {"traits": traits})
     firsts = [runs[0] for runs in groups.values()]
     arms: Arms = {}
     for runs in groups.values():
@@ -186,7 +181,7 @@ def pool_runs(results: list[Result], ignore_code: bool = False) -> Arms:
         departures = [
             f"{key}={value}"
             for key, value in traits.items()
-            if key != "exp_name" and 2 * [peer.get(key) for peer in peers].count(value) <= len(peers)
+            if key not in ("exp_name", "script") and 2 * [peer.get(key) for peer in peers].count(value) <= len(peers)
         ]
         label = " ".join([name or Path(runs[0].get("script_file") or traits["script"]).stem, *departures])
         while label in arms:
@@ -378,7 +373,7 @@ def write_housekeep_audit(arms: Arms, votes: dict[tuple[str, str], int], out: Pa
         ]
         axes.scatter([pair[3] for pair in pairs], [pair[2] for pair in pairs], 12, alpha=0.6, label=label)
         for name, place, score, count in pairs:
-            if (score >= runs[0]["settings"]["min_score"]) != (count >= 6):
+            if (score >= runs[0]["settings"].get("min_score", 1)) != (count >= 6):
                 goals = [
                     run["summary"]["goals"].get(f"place {name} on {place}", {})
                     for run in runs
@@ -392,8 +387,8 @@ def write_housekeep_audit(arms: Arms, votes: dict[tuple[str, str], int], out: Pa
     return [format_table(*rows), save_figure(axes, out / "disagreements.png")]
 
 
-def write_report(args: Args) -> set[str]:
-    """Returns those of --against that could be plotted."""
+def write_report(args: Args, out: Path) -> set[str]:
+    """Write the files to `out`. Return those of --against that could be plotted."""
     results, unfinished = read_results(args.paths)
     if not results:
         sys.exit(f"error: none of the {len(unfinished)} runs is finished")
@@ -409,40 +404,51 @@ def write_report(args: Args) -> set[str]:
     real_homes = {
         label: runs
         for label, runs in select_arms("match_accuracy").items()
-        if not (runs[0]["settings"]["scene"] or ".toml").lower().endswith(".toml")
+        if not re.search(rf"^$|^{CONTENT_PREFIX}|\.toml$", (runs[0]["settings"].get("scene") or "").lower())
     }
-    try:
-        votes = read_votes(args.data_dir) if real_homes else {}
-        args.out.mkdir(parents=True, exist_ok=True)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
+    votes = read_votes(args.data_dir) if real_homes else {}
     parts = ["# Report"]
     if unfinished:
         parts.append(format_table(["Unfinished, and left out"], *([directory] for directory in unfinished)))
     if crafter := select_arms("achievement_rates"):
         key = "achievements_per_episode"
-        parts += ["## Achievements", format_evaluations(crafter, key), plot_learning_curves(crafter, key, args.out)]
-        parts.append(plot_achievement_rates(crafter, args.out))
+        parts += ["## Achievements", format_evaluations(crafter, key), plot_learning_curves(crafter, key, out)]
+        parts.append(plot_achievement_rates(crafter, out))
     if tasks := select_arms("success_rate"):
         key = "success_rate"
-        parts += ["## Success", format_evaluations(tasks, key), plot_learning_curves(tasks, key, args.out)]
+        parts += ["## Success", format_evaluations(tasks, key), plot_learning_curves(tasks, key, out)]
     final = (crafter, "achievements_per_episode") if crafter else (tasks, "success_rate")
-    plots = {setting: plot_against_setting(*final, setting.replace("-", "_"), args.out) for setting in args.against}
+    plots = {setting: plot_against_setting(*final, setting.replace("-", "_"), out) for setting in args.against}
     parts += filter(None, plots.values())
     if audited := select_arms("achievement_rates", "goals"):
-        parts += ["## Goals on Crafter", *write_crafter_audit(audited, args.out)]
+        parts += ["## Goals on Crafter", *write_crafter_audit(audited, out)]
     if real_homes:
-        parts += ["## The model against Housekeep's annotators", *write_housekeep_audit(real_homes, votes, args.out)]
-    (args.out / "report.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+        parts += ["## The model against Housekeep's annotators", *write_housekeep_audit(real_homes, votes, out)]
+    (out / "report.md").write_text("\n\n".join(parts) + "\n", "utf-8")
     stored = [
         {key: value for key, value in run.items() if key not in ("source", "traits")}
         for runs in arms.values()
         for run in runs
     ]
     runs = ",\n".join(map(json.dumps, stored))
-    (args.out / "results.json").write_text(f'{{"format_version": {FORMAT_VERSION}, "runs": [\n{runs}\n]}}\n')
-    print(*parts, f"Files are in {args.out}", sep="\n\n")
+    (out / "results.json").write_text(f'{{"format_version": {FORMAT_VERSION}, "runs": [\n{runs}\n]}}\n')
+    print(*parts, sep="\n\n", end="\n\n")
     return {setting for setting, plot in plots.items() if plot}
+
+
+def publish_report(args: Args) -> set[str]:
+    """Write the report elsewhere first, so that a failure leaves no part of it, and an earlier report stays whole."""
+    parent = next(directory for directory in (args.out.resolve(), *args.out.resolve().parents) if directory.is_dir())
+    try:
+        with tempfile.TemporaryDirectory(dir=parent) as staging_directory:
+            plotted_settings = write_report(args, Path(staging_directory))
+            args.out.mkdir(parents=True, exist_ok=True)
+            for file in Path(staging_directory).iterdir():
+                file.replace(args.out / file.name)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot write the report to {args.out} ({error})")
+    print(f"Files are in {args.out}")
+    return plotted_settings
 
 
 def main(args: Args) -> None:
@@ -451,7 +457,7 @@ def main(args: Args) -> None:
     if len(args.paths) == 1 and not any(args.paths[0].rglob("config.json")):
         files = sorted(file for file in args.paths[0].glob("*.json") if file.name != "goals.json")
         reports = [dataclasses.replace(args, paths=(file,), out=args.out / file.stem) for file in files] or reports
-    if missing := set(args.against).difference(*map(write_report, reports)):
+    if missing := set(args.against).difference(*map(publish_report, reports)):
         sys.exit(f"error: --against {min(missing)} is not a number in which alone some of the runs differ")
 
 

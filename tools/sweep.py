@@ -12,6 +12,7 @@ import json
 import math
 import os
 import random
+import re
 import shlex
 import signal
 import subprocess
@@ -26,12 +27,14 @@ import numpy as np
 import submitit
 import tyro
 
-from ellm_utils.identity import RESUMABLE_FLAGS, compute_digest, list_code_hashes
+from ellm_utils.files import read_json
+from ellm_utils.flags import RESUMABLE_SETTINGS
+from ellm_utils.identity import compute_digest, hash_code
 from ellm_utils.memory import get_available_memory
+from ellm_utils.migration.headers import migrate_header
 
 ROOT = Path(__file__).resolve().parents[1]
-BYTES_PER_RUN = 2_000_000_000
-FILE_FLAGS = ("--goals-file", "--checkpoint", "--scene")
+BYTES_PER_RUN = 1_500_000_000  # without the replay buffer, whose size each run reports when it starts
 
 
 @dataclasses.dataclass
@@ -51,8 +54,8 @@ class Args:
     """this many steps, in place of the study's"""
     flags: str = ""
     """given to every run, as in --flags='--data-dir DIR'"""
-    jobs: int = max(1, min(joblib.cpu_count(), get_available_memory() // BYTES_PER_RUN))
-    """local runs at a time (default: as many as the allowed cores and memory hold)"""
+    jobs: int = joblib.cpu_count()
+    """most local runs at a time (default: the allowed cores); fewer run if their memory would not fit"""
     ignore_code: bool = False
     """reuse and resume runs even if their script's code has changed"""
     slurm: bool = False
@@ -80,9 +83,22 @@ class Run(submitit.helpers.Checkpointable):
         return has_same_inputs and get_evaluated_steps(self.directory) >= self.steps
 
     def list_file_flags(self) -> dict[str, Path]:
+        """The flags whose value is a file, a run directory, or a path in a run that a sweep will make."""
         words = [part for word in self.command for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        pairs = ((flag.replace("_", "-"), value) for flag, value in itertools.pairwise(words))
-        return {flag: Path(value).expanduser() for flag, value in pairs if flag in FILE_FLAGS}
+        pairs = [(flag, value) for flag, value in itertools.pairwise(words) if flag.startswith("--")]
+        paths = {flag.replace("_", "-"): Path(os.path.expanduser(value)) for flag, value in pairs}
+        return {flag: path for flag, path in paths.items() if os.path.isfile(path) or self.find_source_run(path)}
+
+    def find_source_run(self, path: Path) -> Path | None:
+        """The run directory that `path` is, or the run of this sweep that it lies in."""
+        for directory in (path, path.parent):
+            if directory.is_relative_to(self.directory.parents[2]) and re.fullmatch(r"seed\d+", directory.name):
+                return directory
+        return path if os.path.isfile(path / "config.json") and os.path.isfile(path / "checkpoint.pt") else None
+
+    def get_memory(self) -> int:
+        """The bytes that the run needs, as far as they are known."""
+        return BYTES_PER_RUN + read_json(self.directory / "config.json").get("reserved_bytes", 0)
 
     def find_changed_input(self) -> str:
         """The input whose content differs from when the run started, if any. A run of format 1 recorded none."""
@@ -93,7 +109,7 @@ class Run(submitit.helpers.Checkpointable):
             if recorded[flag] != digest_input(paths[flag]):
                 return f"{flag} {paths[flag]}"
         codes = read_json(self.directory / "config.json").get("identity", {}).get("code")
-        if codes and not self.ignore_code and codes[-1] not in list_code_hashes(ROOT / self.command[0]):
+        if codes and not self.ignore_code and codes[-1] != hash_code(locate_script(self.command[0])):
             return "code (--ignore-code accepts that)"
         return ""
 
@@ -101,13 +117,11 @@ class Run(submitit.helpers.Checkpointable):
         record = self.directory.with_suffix(".flags")
         return shlex.split(record.read_text("utf-8")) if record.exists() else []
 
-    def find_refusal(self) -> str:
+    def get_start_error(self) -> str:
         """Why the run may not start. Changed values are left to the script, which knows those that may change."""
-        for flag, source in self.list_file_flags().items():
-            if flag == "--checkpoint" and not (source.is_file() or is_complete(source)):
+        for source in map(self.find_source_run, self.list_file_flags().values()):
+            if source and not is_complete(source):
                 return f"it needs the finished run {source}"
-            if flag == "--goals-file" and Path(f"{source.parent}.flags").exists() and not is_complete(source.parent):
-                return f"it needs the finished run {source.parent}"  # whose table of goals may still grow
         if changed := self.find_changed_input():
             return f"it was started with other content in its {changed}; restore that, or choose another --out"
         dropped = [word for word in self.read_recorded_command() if word.startswith("--") and word not in self.command]
@@ -123,7 +137,7 @@ class Run(submitit.helpers.Checkpointable):
         else:
             self.record_inputs()
         with self.directory.with_suffix(".log").open("ab") as log:
-            return subprocess.Popen([sys.executable, ROOT / script, *flags], stdout=log, stderr=log)
+            return subprocess.Popen([sys.executable, locate_script(script), *flags], stdout=log, stderr=log)
 
     def record_inputs(self) -> None:
         self.directory.parent.mkdir(parents=True, exist_ok=True)
@@ -156,11 +170,19 @@ class Run(submitit.helpers.Checkpointable):
             self.stop(process)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
+def locate_script(name: str) -> Path:
+    """A script in the working directory, or else in the project."""
+    return Path(name).resolve() if Path(name).is_file() else ROOT / name
+
+
+def split_words(command: str) -> list[str]:
+    """Split as a shell does. On Windows a backslash separates directories, so it escapes nothing."""
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    if sys.platform == "win32":
+        lexer.escape = ""
+    return list(lexer)
 
 
 def get_evaluated_steps(directory: Path) -> int:
@@ -179,7 +201,8 @@ def digest_input(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     config = read_json(path / "config.json")
-    settings = {name: value for name, value in config.get("args", {}).items() if name not in RESUMABLE_FLAGS}
+    settings = migrate_header(config)["settings"] if config else {}
+    settings = {name: value for name, value in settings.items() if name not in RESUMABLE_SETTINGS}
     return compute_digest([config.get("identity"), settings, get_evaluated_steps(path)])
 
 
@@ -207,15 +230,24 @@ def list_runs(args: Args, name: str, study: dict[str, Any]) -> dict[str, list[Ru
     seeds, steps, values = args.seeds or study["seeds"], args.steps or study["steps"], study.get("each", [""])
     if not (seeds and values and study["arms"]) or {type(number) for number in (*seeds, steps)} != {int} or steps < 1:
         raise ValueError(f"{name} needs arms, and whole numbers for its seeds and steps")
+    if not isinstance(values, list):
+        raise ValueError(f"{name}.each must be a list, as in each = [15], not {values!r}")
+    for arm, choices in study.get("choices", {}).items():
+        if arm not in study["arms"]:
+            raise ValueError(f"{name}.choices.{arm} names no arm; the arms are {', '.join(study['arms'])}")
+        for flag in choices:
+            if not isinstance(choices[flag], list):
+                raise ValueError(f"{name}.choices.{arm}.{flag} must be a list, not {choices[flag]!r}")
     runs: dict[str, list[Run]] = {}
     for seed, each, (arm, label, command) in itertools.product(dict.fromkeys(seeds), values, draw_arms(name, study)):
-        words = shlex.split(f"{command} {study.get('flags', '')}")
+        script, *arm_flags = split_words(command)
+        words = [script, *split_words(study.get("flags", "")), *arm_flags]  # a later flag overrides an earlier one
         words = [word.format(seed=seed, each=each, out=args.out.resolve()) for word in words]
-        if not (ROOT / words[0]).is_file():
+        if not locate_script(words[0]).is_file():
             raise ValueError(f"{name}.{arm} names no script: {words[0]}")
         directory = args.out.resolve() / name / f"{label}-{each}".strip("-") / f"seed{seed}"
         runs.setdefault(arm, []).append(
-            Run(directory, [*words, "--seed", str(seed), *shlex.split(args.flags)], steps, args.ignore_code)
+            Run(directory, [*words, "--seed", str(seed), *split_words(args.flags)], steps, args.ignore_code)
         )
     return runs
 
@@ -240,9 +272,15 @@ def read_studies(args: Args) -> dict[str, list[Run]]:
 def run_locally(args: Args, runs: list[Run]) -> None:
     waiting = runs.copy()
     live: dict[subprocess.Popen, Run] = {}
+    available_memory = get_available_memory()
     try:
         while waiting or live:
-            if waiting and len(live) < args.jobs:
+            spare_memory = available_memory - sum(run.get_memory() for run in live.values())
+            if spare_memory < 0 and len(live) > 1:  # a run needs more than was known, so the newest one must wait
+                process, run = live.popitem()
+                run.stop(process)
+                waiting.insert(0, run)
+            elif waiting and len(live) < args.jobs and (not live or waiting[0].get_memory() <= spare_memory):
                 run = waiting.pop(0)
                 live[run.start()] = run
                 print(f"Running {run.directory}", flush=True)
@@ -274,14 +312,16 @@ def main(args: Args) -> None:
         sys.exit("error: --jobs, --steps, --minutes and --memory-gb must be above 0")
     failures = 0
     for name, runs in read_studies(args).items():
-        refusals = {run.directory: run.find_refusal() for run in runs if not run.is_finished()}
+        start_errors = {run.directory: run.get_start_error() for run in runs if not run.is_finished()}
         try:
-            if ready := [run for run in runs if refusals.get(run.directory) == ""]:
+            if ready := [run for run in runs if start_errors.get(run.directory) == ""]:
                 (run_on_slurm if args.slurm else run_locally)(args, ready)
         except (OSError, RuntimeError) as error:
             sys.exit(f"error: cannot start {name}: {error}")
         for run in (failed := [run for run in runs if not run.is_finished()]):
-            print(f"Failed: {run.directory}: {refusals.get(run.directory) or run.read_last_error()}", file=sys.stderr)
+            print(
+                f"Failed: {run.directory}: {start_errors.get(run.directory) or run.read_last_error()}", file=sys.stderr
+            )
         print(f"{name}: {len(runs) - len(failed)} of {len(runs)} runs are finished, in {args.out / name}", flush=True)
         failures += len(failed)
     sys.exit(f"error: {failures} of the runs failed" if failures else 0)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ellm_envs.crafter_names import PHRASES, SUBJECTS
+from ellm_envs.crafter_names import SUBJECTS
 
 FACED_PREFIX = "You face "
 PLOTTED_CAPTIONS = 17
@@ -70,9 +70,12 @@ class CaptionAudit:
     def compare(self, name: str, info: dict[str, Any], mask: Any = slice(None)) -> None:
         sources = info["truth"], info
         captions = list(zip(*(self.caption_states(source, SUBJECTS) for source in sources), strict=True))
-        transitions = np.array([*PHRASES, ""])[[self.caption_transitions(source) for source in sources]].T.tolist()
+        transitions = [[text or "" for text in pair] for pair in zip(*map(self.caption_transitions, sources))]
         for index in np.arange(len(captions))[mask]:
             self.confusions[name].add(captions[index], transitions[index])
+
+    def observe_evaluation(self, step: Any) -> None:
+        self.compare("played", step.info, step.is_live)
 
     def report(self, path: Path) -> dict[str, Any]:
         """Print and return each set's precision and recall, and plot its confusion matrices to `path`."""

@@ -43,7 +43,6 @@ from ellm_envs.crafter_names import (
     TARGET_OF_CODE,
     TARGETS,
     THINGS,
-    build_phrase_actions,
     resolve_action,
 )
 from ellm_envs.jit import kernel
@@ -161,7 +160,7 @@ class CrafterVectorEnv(BatchedSimulator):
             space = gym.spaces.Box(np.zeros_like(high), high, dtype=np.uint8)
         step_limit = MAX_EPISODE_STEPS[rules] if max_episode_steps is None else max_episode_steps
         super().__init__(num_envs, space, ACTIONS[actions], step_limit, threads, render_mode)
-        self.action_table, self.phrase_actions = build_action_table(actions), build_phrase_actions(actions)
+        self.action_table = build_action_table(actions)
         self.games = np.zeros(num_envs, GAME)
         self.games["paper_rules"] = rules == "paper"
         self.health_changes = np.zeros(num_envs, np.int64)  # in the last step; not part of the saved state

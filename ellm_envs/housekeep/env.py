@@ -96,6 +96,8 @@ class HousekeepVectorEnv(BatchedSimulator):
         self.homes, self.fingerprint = load_homes(scene, range(episode, episode + episodes), data_dir, mtime_ns)
         split = episodes - math.ceil(HELD_OUT * episodes)
         self.home_indices = (range(split, episodes) if held_out else range(split)) or range(episodes)  # drawn on reset
+        episode_kind = "held-out episodes" if episodes > 1 else "the episode that it trained on"
+        self.description = f"in {scene or 'the built-in model-labelled home'}, on {episode_kind}"
         self.plan = self.homes[0].plan
         self.places = tuple(sorted({place for home in self.homes for place in home.places}))
         self.objects = tuple(sorted({name for home in self.homes for name in home.objects}))
