@@ -757,9 +757,9 @@ def main(args: Args) -> dict:
             transition_captions = caption_transitions(final_info, envs)
             rewards = goal_reward.compute_rewards(goals.texts, transition_captions, final_info)
             idle_costs = compute_idle_costs(agent, actions, rewards != 0)
+            progress = compute_progress_rewards(agent.memory, goals.targets, info, final_info)
             bonuses = dict(
-                progress_reward=args.progress_reward
-                * compute_progress_rewards(agent.memory, goals.targets, info, final_info),
+                progress_reward=args.progress_reward * progress,
                 visit_reward=args.visit_reward * visit_bonus.compute_rewards(agent, final_info),
                 sight_reward=args.sight_reward * compute_sight_rewards(agent.memory, final_info),
             )

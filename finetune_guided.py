@@ -565,9 +565,11 @@ class Agent(Stateful):
 
     def observe(self, obs: ndarray, info: Info) -> tuple:
         """The captions, the subgoals, and the inputs that ELLM would build with these subgoals as its goals."""
-        captions = (
-            self._pretrained(obs, info).captions if self._pretrained else caption_states(info, self.envs.subjects)
-        )
+        if self._pretrained:
+            captions = self._pretrained(obs, info).captions
+        else:
+            captions = caption_states(info, self.envs.subjects)
+
         memory_features = []
         if self.args.task == "rearrange":
             correct = info["truth"]["correct"]

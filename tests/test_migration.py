@@ -7,6 +7,7 @@ import shutil
 import sys
 import tarfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,7 +78,7 @@ def test_a_run_evaluates_as_before_and_resumes_with_all_that_it_learned(
 
     migrated = read_checkpoint(name)
     torch.testing.assert_close(list(migrated["q_network"].values()), list(old["q_network"].values()), atol=0, rtol=0)
-    monkeypatch.setattr(script, "audit_scattered_play", lambda *_: None, raising=False)
+    monkeypatch.setattr(script, "audit_scattered_play", mock.Mock(), raising=False)
     monkeypatch.setattr(Run, "evaluate", lambda run, *_, **__: run.finish_training() or sys.exit("trained"))
     with pytest.raises(SystemExit, match="trained"):
         resume_run(script, name, "--total-timesteps", steps + num_envs)

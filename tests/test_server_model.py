@@ -58,7 +58,7 @@ def build_scored_reply(generated, listed):
 
 
 def get_yes_probability(llm, question="?"):
-    return llm.compute_likelihoods([question], ["phrase"], "{} {}").item()
+    return llm.compute_likelihoods([question], ["phrase"], "{} {}")[0]["phrase"]
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ UNKNOWN_CODE = "format-1"  # which recorded no hash
 # The hashes of each script's released versions, the last of which is today's. Today's script loads their agents.
 RELEASED_SCRIPTS = {
     "ellm_dqn_crafter": "50578031 68007acb",
-    "ellm_dqn_housekeep": "18a0a45c 53288fd3",
-    "finetune_guided": "5136b156 0b85827c fe3d62cb",
+    "ellm_dqn_housekeep": "18a0a45c c342b61c",
+    "finetune_guided": "5136b156 0b85827c 61164326",
     "rnd_dqn": "5d4b5066 d1d47317 30747177",
     "apt_dqn": "9bc7c1ce b70b88cd 35337fc2",
     "noveld_dqn": "2fa9d95c 5f3afc26 67bdd057",
