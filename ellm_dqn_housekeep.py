@@ -673,7 +673,7 @@ class Agent(Stateful):
     def build_inputs(self, obs: ndarray, info: Info, captions: list[Caption], goals: Goals) -> Inputs:
         """The policy sees the observation, the embeddings of the caption and of the goals, and its memory."""
         args = self.args
-        caption_features = np.array([*map(self.caption_encoder.encode_sum, captions)]) * args.caption_input
+        caption_features = self.caption_encoder.encode_sums(captions) * args.caption_input
         goal_features = np.array([*map(self.encode_goals, goals.texts)]) * args.goal_input
         shown_targets = goals.targets & args.goal_input
         memory_features = encode_memory(self, info["pose"], shown_targets, self.goal_reward.was_placed)

@@ -582,7 +582,7 @@ class Agent(Stateful):
         else:
             subgoals = [*map(tuple, info["subgoals"])]
 
-        caption_features = [*map(self.caption_encoder.encode_sum, captions)]
+        caption_features = self.caption_encoder.encode_sums(captions)
         goal_features = [*map(self.encode_goals, subgoals)]
         text = np.hstack([caption_features, goal_features, *memory_features])
         return captions, subgoals, Inputs(self.target_network.preprocess(obs), text.astype(np.float16))

@@ -832,7 +832,7 @@ class Agent(Stateful):
 
     def build_inputs(self, obs: ndarray, captions: list[Caption], goals: list[Goals]) -> Inputs:
         """The policy sees the observation, and the summed embeddings of the caption's sentences and of the goals."""
-        caption_features = np.array([*map(self.caption_encoder.encode_sum, captions)])
+        caption_features = self.caption_encoder.encode_sums(captions)
         weights = [self.weight_phrases(*env_goals.items()) for env_goals in goals]  # (num_envs, phrases)
         goal_features = self.phrase_encoder.encode_weighted(weights)
         text = np.hstack([caption_features * self.args.caption_input, goal_features * self.args.goal_input])

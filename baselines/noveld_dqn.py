@@ -501,10 +501,9 @@ class Agent(Stateful):
         captions = caption_states(info, self.envs.subjects)
         transitions = caption_transitions(info, self.envs)
         args = self.args
-        encode = self.caption_encoder.encode_sum
         features = [
-            np.array([*map(encode, captions)]) * args.caption_input,
-            np.array([*map(encode, transitions)]) * args.transition_input,
+            self.caption_encoder.encode_sums(captions) * args.caption_input,
+            self.caption_encoder.encode_sums(transitions) * args.transition_input,
         ]
         if args.pose_input:
             features.append(encode_pose(info["pose"]))

@@ -1,9 +1,11 @@
 """Sentence embeddings, reduced to a size that a small network and its replay buffer can take."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from ellm_utils.cache import SentenceEncoder
 from ellm_utils.state import Stateful, cache_method
@@ -20,10 +22,8 @@ class TextProjection(Stateful):
         variances, directions = np.linalg.eigh(embeddings.T @ embeddings)  # in ascending order
         self.projection = (directions / variances.clip(0.01) ** 0.25)[:, -TEXT_SIZE:]
         self.projection /= np.linalg.norm(embeddings @ self.projection, axis=1).mean()
-
-    @cache_method
-    def encode_text(self, text: str) -> np.ndarray:
-        return self.encoder.embed_text(text) @ self.projection
+        self._rows: dict[str, int] = {}  # the row of `_features` for each sentence that was encoded so far
+        self._features = np.zeros((0, TEXT_SIZE), np.float32)
 
     @cache_method
     def encode_vocabulary(self) -> np.ndarray:
@@ -38,7 +38,14 @@ class TextProjection(Stateful):
         embeddings = np.reshape([*map(self.encoder.embed_text, texts)], (-1, len(self.projection)))
         return (embeddings @ self._embeddings.T).round(5)
 
-    @cache_method
-    def encode_sum(self, texts: tuple[str, ...]) -> np.ndarray:
-        """Captions share their first sentences, so the sum of those is usually cached."""
-        return self.encode_sum(texts[:-1]) + self.encode_text(texts[-1]) if texts else np.zeros(TEXT_SIZE, np.float32)
+    def encode_sums(self, captions: Sequence[Sequence[str]]) -> np.ndarray:
+        """The summed features of each caption's sentences. Shape (captions, TEXT_SIZE)."""
+        sentences = [*itertools.chain.from_iterable(captions)]
+        for sentence in set(sentences).difference(self._rows):
+            self._rows[sentence] = len(self._features)
+            self._features = np.vstack([self._features, self.encoder.embed_text(sentence) @ self.projection])
+
+        rows = np.fromiter(map(self._rows.__getitem__, sentences), np.int32, len(sentences))
+        offsets = np.cumsum([0, *map(len, captions)], dtype=np.int32)
+        shape = len(captions), len(self._features)
+        return csr_array((np.ones(len(rows), np.float32), rows, offsets), shape) @ self._features

@@ -114,9 +114,16 @@ def test_caption_noise(noise, expected):
 def test_the_projection_keeps_similar_sentences_similar(make_args):
     encoder = build_agent(make_args()).caption_encoder
     texts = "You see cow.", "You face cow.", "You see iron.", "You see a cow nearby."  # the last is not in FACTS
-    features = np.array([encoder.encode_sum((text,)) for text in texts])
+    features = encoder.encode_sums([(text,) for text in texts])
     cosines = features @ features[0] / np.linalg.norm(features, axis=1) / np.linalg.norm(features[0])
     assert cosines[1] > 0.6 and cosines[2] < 0.3 and cosines[3] > 0.8
+
+
+def test_a_captions_features_are_the_sum_of_its_sentences(make_args):
+    encoder = build_agent(make_args()).caption_encoder
+    (cow,) = encoder.encode_sums([("You see cow.",)])
+    both, empty, night = encoder.encode_sums([("It is night.", "You see cow."), (), ("It is night.",)])
+    assert both == pytest.approx(night + cow) and night.any() and not empty.any()
 
 
 def test_prompts_name_nothing_from_the_game():
