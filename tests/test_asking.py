@@ -224,6 +224,7 @@ def test_a_server_that_is_undecided_about_every_phrase_is_refused_before_any_fac
     assert "about 0.5" in get_exit_message(served_args(ask="score")) and len(server.requests) == 134
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_exits_while_a_server_does_not_answer(served_args, server):
     is_waiting, is_released, respond = threading.Event(), threading.Event(), server.respond
 

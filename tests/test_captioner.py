@@ -22,6 +22,7 @@ def test_scattered_play_shows_every_fact_and_the_rarest_skills():
     assert brightness.min() < 40 and brightness.max() > 90
 
 
+@pytest.mark.slow
 def test_it_learns_to_read_unseen_worlds():
     args, captioner = learned.Args(labels=6000, captioner_updates=900, eval_episodes=10), learned.Captioner()
     learned.train_captioner(args, captioner)

@@ -189,6 +189,7 @@ def test_random_play(seed):
     play_both(seed, lambda _: rng.choice(constants.actions), episodes=3, steps=400)
 
 
+@pytest.mark.slow
 def test_play_that_reaches_iron_tools():
     achieved = play_both(1, make_miner(np.random.default_rng(0)), episodes=1, steps=1500, keep_alive=True)
     assert achieved >= {"make_iron_pickaxe", "make_iron_sword", "collect_diamond", "defeat_skeleton"}

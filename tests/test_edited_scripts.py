@@ -401,6 +401,7 @@ def run_sweep(tmp_path, cache_dir, capsys):
     return run_sweep
 
 
+@pytest.mark.slow
 def test_a_sweep_refuses_a_changed_guide_goals_file_or_script(run_sweep, goals_file, tmp_path):
     script = Path(shutil.copy(ellm.__file__, tmp_path / "mine.py"))
     pretrain = {"guide": f"{script} --goals-file {goals_file}"}
@@ -418,6 +419,7 @@ def test_a_sweep_refuses_a_changed_guide_goals_file_or_script(run_sweep, goals_f
     assert "other content in its --goals-file" in run_sweep(128, "--ignore-code", **pretrain)[1]
 
 
+@pytest.mark.slow
 def test_a_result_survives_an_unfinished_extension(run_sweep, list_rows, tmp_path, monkeypatch, capsys):
     arms, directory = {"a": "baselines/rnd_dqn.py"}, tmp_path / "s/a/seed1"
     assert run_sweep(80, **arms) == (0, "")

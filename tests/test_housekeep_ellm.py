@@ -198,6 +198,7 @@ def test_bad_input_is_refused(make_args, goals_file, changes, goals, cause):
     assert cause in get_exit_message(make_args(**changes))
 
 
+@pytest.mark.slow
 def test_the_robot_learns_to_tidy(make_args, monkeypatch):
     """Evaluation takes no help from the goals. The video ends when the room is tidy."""
     monkeypatch.setattr(housekeep_env, "MAX_EPISODE_STEPS", 100)

@@ -99,6 +99,7 @@ def test_completed_lines_have_the_models_probabilities():
     assert lines[best] == pytest.approx(np.exp(llm.score_continuations(prompt, [f" {best}\n"])[0]), rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_real_model_is_asked_once_and_its_goals_file_gives_the_same_run(make_args, monkeypatch, tmp_path):
     cold = make_args("cold", goals_file=None, cache_dir=str(tmp_path / "cache"))
     assert ellm.main(cold)["llm_queries"] == 34

@@ -198,6 +198,7 @@ def test_a_random_move_is_repeated_for_2_to_11_steps():
     assert {ACTIONS["stock"][action] for action in steps[0]} == {"move_left", "move_right", "move_up", "move_down"}
 
 
+@pytest.mark.slow
 def test_the_agent_learns_what_is_suggested(tmp_path, cache_dir, goals_file):
     """A table needs wood, so it takes two learned skills. Evaluation draws no actions from the goals."""
     settings = dict(cache_dir=str(cache_dir), goals_file=str(goals_file), exploration_steps=20_000, eval_episodes=30)

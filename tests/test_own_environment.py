@@ -84,6 +84,7 @@ def make_example_args(tmp_path, cache_dir):
     return lambda script=example, **changes: script.Args(**settings | dict(run_dir=str(tmp_path / "run")) | changes)
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_a_real_models_goals(make_example_args):
     example.main(args := make_example_args(capture_video=True))
     summary = json.loads(Path(args.run_dir, "summary.json").read_text())

@@ -223,6 +223,7 @@ def test_available_memory_respects_a_control_groups_limit(tmp_path, group, file)
     assert get_available_memory(tmp_path) < 1 < get_available_memory(tmp_path / "elsewhere")
 
 
+@pytest.mark.slow
 def test_tracking_logs_to_wandb(make_args, monkeypatch, tmp_path):
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))

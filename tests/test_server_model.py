@@ -4,6 +4,7 @@ import _thread
 import http.server
 import json
 import math
+import signal
 import threading
 
 import pytest
@@ -140,8 +141,10 @@ def test_a_reply_without_usable_text_is_a_connection_error(server, llm, reply):
         llm.chat([MESSAGES], 48)
 
 
-def test_an_interrupt_does_not_wait_for_a_server_that_never_answers(server, llm):
+def test_an_interrupt_does_not_wait_for_a_server_that_never_answers(server, llm, request):
     """Python does not wait for daemon threads at exit."""
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous_handler))
     released, answered = threading.Event(), threading.Event()
 
     def respond(_):
