@@ -11,13 +11,16 @@ from ellm_utils.state import Stateful
 class RingBuffer(Stateful):
     """Step number `i` is in row `i % capacity`, and the same environment's next step is number `i + num_envs`."""
 
+    history_length = 0  # the earlier steps of its environment that a sampled step reads too, as in a frame stack
+
     def __init__(self, args: Any, obs: np.ndarray, text_size: int) -> None:
         """`obs` is a batch of observations in the form in which they will be stored."""
         self.args = args
         self.rng = np.random.default_rng([args.seed, 1])
         self.step_count = 0
         self.capacity = args.buffer_size // args.num_envs * args.num_envs
-        require(self.capacity > args.num_envs * args.n_step, "--buffer-size must exceed --num-envs times --n-step")
+        self._span = args.num_envs * (self.history_length + args.n_step)  # of the steps that one transition reads
+        require(self.capacity > self._span, f"--buffer-size must exceed {self._span} with this --num-envs and --n-step")
         examples = obs[0], np.zeros(text_size, np.float16), np.int64(), np.float32(), np.False_, np.False_
         self.nbytes = self.capacity * sum(example.nbytes for example in examples)
         require_memory(self.nbytes, "--buffer-size")
@@ -36,14 +39,15 @@ class RingBuffer(Stateful):
 
     def holds_more_than(self, step_count: int) -> bool:
         """It must also hold enough steps for one n-step transition."""
-        return self.step_count > max(step_count, self.args.num_envs * self.args.n_step)
+        return self.step_count > max(step_count, self._span)
 
     def get_oldest_step(self) -> int:
         return max(0, self.step_count - self.capacity)
 
     def draw_steps(self, count: int) -> np.ndarray:
-        """Uniform draws from the numbers of the stored steps whose --n-step successors are stored too."""
-        return self.rng.integers(self.get_oldest_step(), self.step_count - self.args.num_envs * self.args.n_step, count)
+        """Uniform draws from the numbers of the stored steps whose history and --n-step successors are stored too."""
+        first = self.get_oldest_step() + self.args.num_envs * self.history_length
+        return self.rng.integers(first, self.step_count - self.args.num_envs * self.args.n_step, count)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"filled_columns": self.get_columns()}

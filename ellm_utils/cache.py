@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,10 +73,15 @@ class SentenceEncoder:
         self.name = name
         self.cache = AnswerCache(cache_dir)
         self.embeddings: dict[str, np.ndarray] = {}
+        self.encode_text = functools.lru_cache(2**16)(lambda text: self.model.encode(text, normalize_embeddings=True))
 
     @property
     def model(self) -> Any:
         return load_sentence_model(self.name)
+
+    @property
+    def size(self) -> int:
+        return len(self.encode_text(""))
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors, shape (len(texts), embedding size)."""
@@ -90,6 +95,13 @@ class SentenceEncoder:
 
     def embed_text(self, text: str) -> np.ndarray:
         return self.embeddings[text] if text in self.embeddings else self.embed([text])[0]
+
+    def embed_joined(self, groups: Iterable[Iterable[str]], separator: str) -> np.ndarray:
+        """The unit vector of each group, joined into one text. A run meets too many such texts to store them.
+
+        Each is encoded alone, as the padding of a batch would make its last bits depend on the other texts.
+        """
+        return np.array([self.encode_text(separator.join(group)) for group in groups])
 
     def compute_cosine(self, first: str, second: str) -> float:
         """Rounded, so that equal texts have exactly 1."""

@@ -191,10 +191,15 @@ class LanguageModel:
         replies = self.answer(questions, functools.partial(self.ask_each, ask), self.chat_budget)
         return [remove_reasoning(reply) for reply in replies]
 
-    def chat_few_shot(self, instruction: str, examples: dict[str, str], questions: Iterable[str]) -> dict[str, str]:
-        """A short reply to each distinct question, after the `instruction` and the `examples` with their replies."""
+    def chat_few_shot(
+        self, instruction: str, examples: dict[str, str], questions: Iterable[str], suffix: str = ""
+    ) -> dict[str, str]:
+        """A short reply to each distinct question, after the `instruction` and the `examples` with their replies.
+
+        `suffix` is appended to each question, in the examples too.
+        """
         messages = [{"role": "system", "content": instruction}]
         for question, reply in examples.items():
-            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-        conversations = {question: [*messages, {"role": "user", "content": question}] for question in questions}
+            messages += [{"role": "user", "content": question + suffix}, {"role": "assistant", "content": reply}]
+        conversations = {text: [*messages, {"role": "user", "content": text + suffix}] for text in questions}
         return dict(zip(conversations, self.chat([*conversations.values()], max_tokens=48), strict=True))

@@ -134,13 +134,13 @@ class Run:
     def describe_resume(self) -> str:
         return f"Saved; to go on: --resume --run-dir {self.directory}"
 
-    def load_scores(self, path: str | None, ask: Callable, agent: Any, facts: Any = None) -> dict:
+    def load_scores(self, path: str | None, ask: Any = None, agent: Any = None, facts: Any = None) -> dict:
         """The scores in the goals file at `path`, or else `ask(agent)`. They become part of the identity.
 
         A resumed run has its scores in the checkpoint, so nothing is asked, and `path` must hold the same scores.
         """
         if path:
-            scores = read_scores(path, facts)
+            scores = read_scores(path, facts and list(facts))
         elif self.checkpoint:
             scores = self.checkpoint["scores"]
         else:
