@@ -58,6 +58,7 @@ from ellm_utils.state import Stateful, cache_method, restore_agent
 from ellm_utils.text_features import TEXT_SIZE, TextProjection
 
 TABLE = ("chop tree", "place crafting table")
+STONE_PICKAXE = (*TABLE, "chop tree", "chop tree", "make wood pickaxe", "mine stone", "make stone pickaxe")
 TASKS = {
     "place-table": Task(TABLE),
     "attack-cow": Task(("attack cow",)),
@@ -66,6 +67,8 @@ TASKS = {
     "deforestation": Task(("chop tree",) * 5),
     "plant-row": Task(("chop grass", "place plant") * 2, finished=has_adjacent_plants),
     "gardening": Task(("chop grass", "chop tree", "place plant"), in_order=True),
+    "make-stone-pickaxe": Task(STONE_PICKAXE),
+    "mine-iron": Task((*STONE_PICKAXE, "mine iron")),
     "game": None,  # 1 for each new achievement
 }
 
@@ -86,6 +89,7 @@ class Args(RunArgs):
     # The policy's inputs
     encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
     threshold: Fraction = 0.9  # a subgoal is shown with the phrases that are at least this similar, as in pretraining
+    feasible_only: bool = True  # game: show only those of the missing skills whose prerequisites hold
     pose_input: bool = False  # show the policy the robot's position and heading
     memory: bool = False  # remember where things were seen and where the robot has been, and show the policy both
 
@@ -171,7 +175,7 @@ def check_args(args: Args) -> None:
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
     if args.task in TASKS:
         envs = CrafterVectorEnv(num_envs, args.rules, args.actions, args.obs, "rgb_array", threads=args.threads)
-        return CrafterTask(envs, TASKS[args.task])
+        return CrafterTask(envs, TASKS[args.task], args.feasible_only)
     return HousekeepVectorEnv(
         num_envs,
         args.scene,
@@ -404,7 +408,7 @@ class QNetwork(nn.Module):
 
 # Replay
 
-CANDIDATE_BATCHES = 16  # `insert_rare_steps` searches this many batches of steps
+MEAN_LAG = 30  # `insert_rare_steps` draws steps this far before a reward, on average
 
 
 class Batch(NamedTuple):
@@ -442,15 +446,16 @@ class ReplayBuffer(RingBuffer):
         return Batch(inputs, next_inputs, actions[rows], returns, discounts)
 
     def insert_rare_steps(self, steps: ndarray, rewards: ndarray) -> None:
-        """Addition, reward-prioritised replay: a step is replayed about once, so a rare success would teach little.
+        """Addition, success replay: a task may be rewarded once in 10,000 steps, so a uniform batch would miss it.
 
-        Replaces --rare-share of `steps` by steps shortly before the highest rewards among many uniform candidates.
+        Replaces --rare-share of `steps` by steps that led to a reward. Pretraining, whose rewards are frequent,
+        searches only a sample of the buffer for them, and goes back only a few steps.
         """
         count = int(len(steps) * self.args.rare_share)
-        candidates = self.draw_steps(CANDIDATE_BATCHES * len(steps))
-        ranking = np.argsort(-rewards[candidates % self.capacity])
-        lags = self.args.num_envs * self.rng.integers(2 * self.args.n_step, size=count)
-        steps[:count] = np.maximum(candidates[ranking[:count]] - lags, self.get_oldest_step())
+        rewarded_steps = self.find_steps(rewards > 0)
+        if rewarded_steps.size:
+            lags = self.args.num_envs * (self.rng.geometric(1 / MEAN_LAG, count) - 1)
+            steps[:count] = np.maximum(self.rng.choice(rewarded_steps, count) - lags, self.get_oldest_step())
 
 
 # Exploration. Each `sample_` function replaces some of the greedy actions, in place. Evaluation uses none of them.
@@ -550,7 +555,7 @@ class Agent(Stateful):
 
         self._pretrained = None
         if args.mode == "direct" and guide:  # the pretraining script supplies the network and the captions
-            self._pretrained = load_pretrained_policy(guide, args.script, self)
+            self._pretrained = load_pretrained_policy(guide, args.script, self, "target_network caption_encoder")
             self.target_network = self._pretrained.target_network
             self.caption_encoder = self._pretrained.caption_encoder
             self.phrase_encoder = getattr(self._pretrained, "phrase_encoder", self.phrase_encoder)

@@ -3,7 +3,8 @@
     python baselines/apt_dqn.py --seed 1
     python baselines/apt_dqn.py --seed 1 --env housekeep
 
-A step earns more the further the next state lies from its nearest neighbours in replay, in contrastive features.
+A step earns more the further the next state lies from its nearest neighbours among recent states. As in the ELLM
+authors' variant, distances are taken in the features of an inverse and a forward model (Pathak et al., ICML 2017).
 The captions, network, replay and update are those of ellm_dqn_crafter.py, so only the reward is new here.
 """
 
@@ -49,13 +50,13 @@ class Args(RunArgs):
     """Pretrain an agent with APT, without the game's reward. With --env housekeep, some defaults differ."""
 
     # The reward
-    bonus_scale: PositiveFloat = 0.02  # the bonus is multiplied by this
-    bonus_learning_rate: PositiveFloat = 1e-4  # Adam's step size for the bonus networks
+    bonus_scale: PositiveFloat = 0.003  # the bonus is multiplied by this
+    bonus_learning_rate: PositiveFloat = 3e-4  # Adam's step size for the bonus networks
     language: bool = True  # add the same bonus on the embeddings of the state's and the transition's caption
     language_weight: PositiveFloat = 50.0  # its weight, against 1 for the bonus on the observation
-    particles: PositiveInt = 128  # past states that are drawn at each step, to train the encoder and as neighbours
+    particles: PositiveInt = 4096  # the latest states of all environments, among which neighbours are sought
     neighbours: PositiveInt = 1  # how many of them count
-    idle_cost: Fraction = 0.01  # the cost of an action that is no move and has no effect
+    idle_cost: Fraction = 0.03  # the cost of an action that is no move and has no effect
 
     # The policy's inputs
     encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
@@ -95,7 +96,7 @@ class Args(RunArgs):
     tau: PositiveFraction = 0.04  # how far such an update moves it towards the online network (1: a copy)
     learning_starts: NonNegativeInt = 5000  # steps before the first update
     start_e: Fraction = 1.0  # epsilon at first
-    end_e: Fraction = 0.5  # epsilon after --exploration-steps
+    end_e: Fraction = 0.25  # epsilon after --exploration-steps
     exploration_steps: PositiveInt = 50_000  # the steps over which epsilon decays
 
 
@@ -200,7 +201,11 @@ def build_mlp(input_size: int) -> nn.Module:
 
 
 class Bonus(nn.Module):
-    """log(1 + the mean distance from the next state to its nearest past states), over its running mean."""
+    """log(1 + the mean distance from the next state to its nearest particles), over its running mean.
+
+    The particles hold each environment's own last steps. Among a sample of the replay buffer, an agent's repeated
+    state would seldom find itself, and so the agent would stand still and repeat one rare action.
+    """
 
     def __init__(self, args: Args, input_size: int) -> None:
         super().__init__()
@@ -208,26 +213,26 @@ class Bonus(nn.Module):
         self.input_statistics = RunningMeanStd(input_size)
         self.reward_statistics = RunningMeanStd()
         self.encoder = nn.Sequential(build_mlp(input_size), nn.LayerNorm(64), nn.Tanh())
-        self.projection = build_mlp(64)
+        self.action_vectors = nn.Embedding(len(ACTION_NAMES), 64)  # enough for either simulator
+        self.inverse_model = build_mlp(128)
+        self.forward_model = build_mlp(64)
+        self.particles = nn.Buffer(torch.zeros(args.particles, 64))  # the latest features, newest first
 
-    def compute_contrastive_loss(self, states: Tensor, rng: np.random.Generator) -> Tensor:
-        """InfoNCE on two views of each state, each of which loses a random fifth of its numbers."""
-        views = states.repeat(2, 1)
-        views *= views.new_tensor(rng.random(views.shape, np.float32) > 0.2)
-        projections = nn.functional.normalize(self.projection(self.encoder(views)))
-        logits = 10 * projections @ projections.T
-        partners = torch.arange(len(views), device=views.device).roll(len(states))
-        return nn.functional.cross_entropy(logits.fill_diagonal_(-np.inf), partners)
-
-    def forward(self, next_states: Tensor, past_states: Tensor, rng: np.random.Generator) -> tuple:
-        """The rewards, and the encoder's loss."""
+    def forward(self, states: Tensor, actions: Tensor, next_states: Tensor) -> tuple:
+        """The rewards, and the loss that keeps in the features what an action changes, and little else."""
         self.input_statistics.update(next_states)
-        next_states, past_states = map(self.input_statistics.normalize, (next_states, past_states))
+        features = self.encoder(self.input_statistics.normalize(states))
+        next_features = self.encoder(self.input_statistics.normalize(next_states))
         with torch.no_grad():
-            distances = torch.cdist(self.encoder(next_states), self.encoder(past_states))
+            distances = torch.cdist(next_features, self.particles)
+            self.particles = torch.vstack([next_features, self.particles])[: self.args.particles]
         rewards = distances.topk(self.args.neighbours, largest=False).values.mean(1).log1p()
         self.reward_statistics.update(rewards)
-        return rewards / (self.reward_statistics.mean + 1e-8), self.compute_contrastive_loss(past_states, rng)
+
+        logits = self.inverse_model(torch.hstack([features, next_features])) @ self.action_vectors.weight.T
+        predictions = self.forward_model(features + self.action_vectors(actions))
+        loss = nn.functional.cross_entropy(logits, actions) + nn.functional.mse_loss(predictions, next_features)
+        return rewards / (self.reward_statistics.mean + 1e-8), loss
 
 
 CODE_SIZE = 8  # the codes of the symbolic view are categories, so each enters a bonus as a fixed random vector
@@ -551,10 +556,9 @@ def main(args: Args) -> dict:
             # Reward the next states, and train the bonus networks.
             final_info = next_info["final_info"]  # from before any autoreset
             next_states = intrinsic_reward.encode(agent.build_inputs(next_info["final_obs"], final_info))
-            past = replay_buffer.get_columns()[:2] if run.global_step else inputs  # neither holds the next state
-            rows = agent.rng.integers(len(past[0]), size=args.particles)
-            past_states = intrinsic_reward.encode(Inputs(past[0][rows], past[1][rows]))
-            rewards, bonus_loss = intrinsic_reward(next_states, past_states, [agent.rng] * 2)
+            states = intrinsic_reward.encode(inputs)
+            action_pair = to_tensors(q_network, actions, actions)  # one for each bonus
+            rewards, bonus_loss = intrinsic_reward(states, action_pair, next_states)
             bonus_optimizer.zero_grad()
             bonus_loss.backward()
             bonus_optimizer.step()

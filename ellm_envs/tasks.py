@@ -1,17 +1,19 @@
 """Crafter's downstream tasks, as a wrapper that sets the reward and puts the current subgoals into `info`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ellm_envs.crafter.state import ACHIEVEMENTS
-from ellm_envs.crafter_names import ACTION_NAMES, RULES, SAME_ACTION
+from ellm_envs.crafter_names import ACTION_NAMES, PHRASES, RULES, SAME_ACTION
 from ellm_envs.vector import Info, SimulatorWrapper
-from ellm_utils.state import Stateful
+from ellm_utils.state import Stateful, cache_method
 
 SKILLS = ("sleep", *(pair for pair in RULES if pair not in SAME_ACTION))
+SKILL_COLUMNS = [PHRASES.index(skill) for skill in SKILLS]  # in the mask of feasible phrases
 
 
 @dataclasses.dataclass
@@ -56,11 +58,13 @@ class CrafterTask(SimulatorWrapper):
     """Adds `info["subgoals"]`, which holds a dict for each environment, with a weight of 1 for each subgoal.
 
     Without a `task`, each new achievement earns 1, and the subgoals are the skills that are not yet shown.
+    `feasible_only` hides those whose prerequisites do not hold, as a pretrained agent has never seen such goals.
     """
 
-    def __init__(self, env: Any, task: Task | None) -> None:
+    def __init__(self, env: Any, task: Task | None, feasible_only: bool = True) -> None:
         super().__init__(env)
         self.task = task
+        self.is_masked = feasible_only and not task
         self.subgoals = np.array(task.subgoals if task else SKILLS, object)
         self.is_pending = np.ones((env.num_envs, len(self.subgoals)), bool)
 
@@ -71,12 +75,16 @@ class CrafterTask(SimulatorWrapper):
         self.env.load_state_dict(state)  # type: ignore[attr-defined]
         self.is_pending[:] = np.asarray(state["is_pending"])
 
+    @cache_method
+    def list_subgoals(self, mask: bytes) -> dict[str, float]:
+        """What is shown while the subgoals of `mask` are pending. After the last one, an unfinished task shows all."""
+        goals = [*itertools.compress(self.subgoals, mask)]
+        return dict.fromkeys(goals[:1] or self.subgoals if self.task else goals, 1.0)
+
     def add_subgoals(self, obs: np.ndarray, info: Info) -> tuple[np.ndarray, Info]:
         self.is_pending[info["step"] == 0] = True
-        pending = [self.subgoals[mask].tolist() for mask in self.is_pending]
-        if self.task:
-            pending = [goals[:1] or self.task.subgoals for goals in pending]
-        info["subgoals"] = np.array([dict.fromkeys(goals, 1.0) for goals in pending])
+        masks = self.is_pending & info["truth"]["feasible"][:, SKILL_COLUMNS] if self.is_masked else self.is_pending
+        info["subgoals"] = np.array([self.list_subgoals(mask.tobytes()) for mask in masks])
         return obs, info
 
     def reset(self, **options: Any) -> tuple[np.ndarray, Info]:

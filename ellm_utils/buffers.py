@@ -49,6 +49,12 @@ class RingBuffer(Stateful):
         first = self.get_oldest_step() + self.args.num_envs * self.history_length
         return self.rng.integers(first, self.step_count - self.args.num_envs * self.args.n_step, count)
 
+    def find_steps(self, row_mask: np.ndarray) -> np.ndarray:
+        """The numbers of the steps in the rows of `row_mask` whose --n-step successors are stored."""
+        oldest_step = self.get_oldest_step()
+        steps = oldest_step + (np.flatnonzero(row_mask) - oldest_step) % self.capacity
+        return steps[steps < self.step_count - self.args.num_envs * self.args.n_step]
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"filled_columns": self.get_columns()}
 

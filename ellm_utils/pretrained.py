@@ -37,10 +37,16 @@ def read_pretrained(path: str | None, run: Any, envs: Any, inherited_flags: str)
     return export_agent(source)
 
 
-def load_pretrained_policy(agent: Checkpoint, script_path: str | None, learner: Any) -> Any:
-    """The agent's policy, from the script that trained it, with the device, directories and batch size of `learner`."""
+def load_pretrained_policy(agent: Checkpoint, script_path: str | None, learner: Any, parts: str = "") -> Any:
+    """The agent's policy, from the script that trained it, with the device, directories and batch size of `learner`.
+
+    Exit unless the policy has the space-separated attributes `parts`, which direct fine-tuning takes over.
+    """
     args = learner.args
     names = {*list_flags(type(args), Role.OPERATIONAL), *list_flags(type(args), Role.NAME_OR_PATH)}
     flags = {name: getattr(args, name) for name in names.difference(list_flags(type(args), Role.INPUT_FILE))}
     script, script_args = load_script(agent, script_path, flags)
-    return script.load_policy(script_args, agent, learner.envs.num_envs)
+    policy = script.load_policy(script_args, agent, learner.envs.num_envs)
+    missing_parts = " and ".join(name for name in parts.split() if not hasattr(policy, name))
+    require(not missing_parts, f"--mode direct needs a policy with {missing_parts}; {agent['script']} can only guide")
+    return policy

@@ -60,7 +60,7 @@ def check_resumable(args: Any, header: dict[str, Any], saved: Checkpoint, direct
     old, new = vars(type(args)()) | saved["settings"], get_settings(args)
     changes = [f"{format_flag(name)} was {old[name]}, not {new[name]}" for name in list_changed_settings(args, old)]
     require(not changes, f"{prefix} with other settings: {'; '.join(changes)}")
-    if removed_flags := [
-        format_flag(name) for name, value in saved["settings"].items() if value and name not in vars(args)
-    ]:
-        print(f"The run goes on without {', '.join(removed_flags)}, which this script lacks.", file=sys.stderr)
+    removed = [format_flag(name) for name, value in saved["settings"].items() if value and name not in vars(args)]
+    removed += [saved["removed_feature"]] if "removed_feature" in saved else []
+    if removed:
+        print(f"The run goes on without {', '.join(removed)}, which this script lacks.", file=sys.stderr)

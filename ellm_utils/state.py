@@ -38,6 +38,10 @@ class EpisodeState(Stateful):
     """The state of live episodes. It is saved for resuming, but evaluation and exported agents start without it."""
 
 
+class PartialState(dict):
+    """A migrated `state_dict` of a module. The entries that it lacks keep their initial values."""
+
+
 def get_attribute_states(attributes: dict[str, Any], seen: dict[int, Any]) -> dict[str, Any]:
     """The state of each attribute. An object that several owners share is saved once, by the outermost."""
     own = {
@@ -83,6 +87,8 @@ def load_state(current: Any, saved: Any) -> Any:
     """Restore `current`, in place if it is an object or a container, and return it. `saved` is only copied."""
     if isinstance(current, np.random.Generator):
         current.bit_generator.state = json.loads(saved["state"])
+    elif isinstance(saved, PartialState):
+        current.load_state_dict(current.state_dict() | saved)
     elif hasattr(current, "load_state_dict"):
         current.load_state_dict(copy.deepcopy(saved) if isinstance(current, torch.optim.Optimizer) else saved)
     elif isinstance(saved, dict):

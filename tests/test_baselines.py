@@ -52,22 +52,33 @@ def test_noveld_pays_the_rise_in_unsquared_error_on_first_visits():
 
 
 def test_apt_pays_the_log_distance_to_the_nearest_neighbours():
-    bonus = apt_dqn.Bonus(apt_dqn.Args(neighbours=2), 1)
-    bonus.encoder = bonus.projection = torch.nn.Identity()
-    states, past_states = build_column(-1, 1), build_column(-2, -1.5, 3, 4)  # normalization leaves these as they are
+    bonus = apt_dqn.Bonus(apt_dqn.Args(neighbours=2, particles=4), 64)
+    bonus.encoder, bonus.input_statistics.normalize = torch.nn.Identity(), lambda states: states
+    bonus.particles = build_column(-2, -1.5, 3, 4) * torch.eye(64)[0]
+    states = build_column(-1, 1) * torch.eye(64)[0]
     expected = np.array([math.log(1 + (0.5 + 1) / 2), math.log(1 + (2 + 2.5) / 2)])
-    assert bonus(states, past_states, np.random.default_rng(0))[0].tolist() == pytest.approx(expected / expected.mean())
+    assert bonus(states, torch.tensor([0, 0]), states)[0].tolist() == pytest.approx(expected / expected.mean())
+    assert bonus.particles[:, 0].tolist() == [-1, 1, -2, -1.5]
+
+
+def test_apt_does_not_reward_an_environment_for_repeating_its_last_states():
+    args = apt_dqn.Args()
+    bonus, history = apt_dqn.Bonus(args, 8), torch.randn(18, args.num_envs, 8)
+    history[-1, 0] = history[-9, 0]  # a cycle through the seven verbs is shorter than this
+    for states in history:
+        rewards = bonus(states, torch.zeros(args.num_envs, dtype=torch.long), states)[0]
+    assert rewards[0] < 0.2 * rewards.mean()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_familiar_states_pay_less_than_new_ones(script):
     torch.manual_seed(0)
-    bonus = script.Bonus(script.Args(num_envs=16, **dict(neighbours=1) if script is apt_dqn else {}), 20)
-    optimizer, rng = torch.optim.Adam(bonus.parameters(), 1e-3), np.random.default_rng(0)
+    bonus = script.Bonus(script.Args(num_envs=16), 20)
+    optimizer, actions = torch.optim.Adam(bonus.parameters(), 1e-3), torch.arange(16)
     familiar, new = torch.randn(2, 16, 20)
 
     def compute_bonus(states):
-        arguments = {rnd_dqn: [states], noveld_dqn: [familiar, states, 1], apt_dqn: [states, familiar + 0.1, rng]}
+        arguments = {rnd_dqn: [states], noveld_dqn: [familiar, states, 1], apt_dqn: [familiar, actions, states]}
         return bonus(*arguments[script])
 
     first_loss = compute_bonus(familiar)[1].item()
@@ -139,7 +150,7 @@ def test_an_extended_run_equals_an_uninterrupted_one(make_args, script, settings
         (dict(scene="Rs_int"), "--scene is an option of housekeep"),
         (dict(env="housekeep", rules="stock"), "--rules is an option of crafter"),
         (dict(language=True, caption_input=False), "--language needs the caption"),
-        (dict(neighbours=500), "--particles"),
+        (dict(neighbours=5000), "--particles"),
     ],
 )
 def test_bad_input_is_refused(make_args, changes, cause):

@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 from unittest import mock
 
+import apt_dqn
 import numpy as np
 import pytest
 import report
@@ -149,6 +150,22 @@ def test_a_removed_feature_is_named_in_one_line(enter_format, cache_dir, monkeyp
     limit_episodes(monkeypatch, 3)
     resume_run(ellm, "ellm_dqn_crafter", "--cache-dir", cache_dir)
     assert capsys.readouterr().err.count("goes on without --stock-reward,") == 1
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_apt_keeps_its_encoders_and_their_optimizer_state(enter_format, cache_dir, monkeypatch, capsys, version):
+    enter_format(version)
+    limit_episodes(monkeypatch, 3)
+    old, steps = read_checkpoint("apt_dqn"), read_json("apt_dqn", "summary.json")["steps"]
+    resume_run(apt_dqn, "apt_dqn", "--total-timesteps", steps + 1, "--cache-dir", cache_dir)
+    assert capsys.readouterr().err.count("goes on without APT's contrastive loss,") == 1
+
+    new = read_checkpoint("apt_dqn")
+    names = [name for name in new["intrinsic_reward"] if name.endswith((".weight", ".bias"))]
+    for index, name in enumerate(names):
+        assert (new["bonus_optimizer"]["state"][index]["step"] > 1) == (".encoder." in name)
+        if ".encoder." in name:
+            assert torch.allclose(new["intrinsic_reward"][name], old["intrinsic_reward"][name], atol=0.01)
 
 
 def rewrite_run(name, **changes):

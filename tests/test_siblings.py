@@ -17,6 +17,7 @@ from ellm_utils.identity import hash_script
 from ellm_utils.migration.headers import is_released_script
 
 CRAFTER, HOUSEKEEP, RND = "ellm_dqn_crafter.py", "ellm_dqn_housekeep.py", "baselines/rnd_dqn.py"
+PAPER = "baselines/ellm_paper_dqn.py"
 OWN = "Args main"
 AGENT = "Agent.__init__ Agent.__call__ load_policy make_envs"
 # For each script: its sources, of which the first to define a name counts, and what differs from them on purpose.
@@ -30,9 +31,18 @@ SIBLINGS = {
     "baselines/apt_dqn.py": ([RND], f"{OWN} build_mlp Bonus Bonus.__init__ Bonus.forward"),
     "baselines/noveld_dqn.py": ([RND], f"{OWN} Bonus Bonus.__init__ Bonus.forward"),
     "baselines/ellm_learned_captioner.py": ([CRAFTER], f"{OWN} Agent.__init__ load_policy make_envs"),
-    "finetune_guided.py": ([HOUSEKEEP], f"{OWN} {AGENT} Agent Agent.encode_goals check_args"),
+    "finetune_guided.py": (
+        [HOUSEKEEP],
+        f"{OWN} {AGENT} Agent Agent.encode_goals check_args ReplayBuffer.insert_rare_steps",
+    ),
+    PAPER: (
+        [CRAFTER],
+        f"{OWN} make_envs GoalMatcher.match CHAT_PROMPT CHAT_EXAMPLES generate_goals suggest_goals GoalReward.__init__ "
+        "GoalReward.filter_goals GoalReward.compute_rewards Inputs QNetwork QNetwork.__init__ QNetwork.forward "
+        "ReplayBuffer ReplayBuffer.sample update_q_network Agent.__init__ Agent.build_inputs Agent.__call__",
+    ),
 }
-TOKEN_BUDGETS = {CRAFTER: 5500, HOUSEKEEP: 6000, "finetune_guided.py": 4800}
+TOKEN_BUDGETS = {CRAFTER: 5500, HOUSEKEEP: 6000, "finetune_guided.py": 4800, PAPER: 3000}
 TOKEN_BUDGETS |= {f"baselines/{name}_dqn.py": 4300 for name in ("rnd", "apt", "noveld")}
 TOKEN_BUDGETS["baselines/ellm_learned_captioner.py"] = 7400
 EXTENSIONS = [ROOT / "examples/ellm_goal_renewal.py", ROOT / "examples/ellm_blind_spots.py"]

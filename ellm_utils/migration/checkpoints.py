@@ -15,6 +15,7 @@ from ellm_utils.cache import SentenceEncoder
 from ellm_utils.cli import exit_on_error
 from ellm_utils.identity import compute_digest, describe_guide
 from ellm_utils.migration.headers import UNKNOWN_CODE, get_env_name, migrate_header
+from ellm_utils.state import PartialState
 
 Data = dict[str, Any]
 FORMAT_VERSION = 3
@@ -38,6 +39,25 @@ def rename_keys(state: Data, renames: dict[str, str]) -> Data:
     return state
 
 
+def remove_contrastive_loss(old: Data) -> Data:
+    """APT's bonuses keep their encoders, with Adam's state for them. Their inverse and forward models start new."""
+    encoder_size, old_size, new_size = 8, 14, 21  # the parameter tensors of one bonus, of which the encoder's lead
+    optimizer = old["bonus_optimizer"]
+    (group,) = optimizer["param_groups"]
+    states = {
+        index // old_size * new_size + index % old_size: state
+        for index, state in optimizer["state"].items()
+        if index % old_size < encoder_size
+    }
+    group = group | {"params": list(range(len(group["params"]) // old_size * new_size))}
+    weights = {name: value for name, value in old["intrinsic_reward"].items() if ".projection." not in name}
+    return {
+        "intrinsic_reward": PartialState(weights),
+        "bonus_optimizer": {"state": states, "param_groups": [group]},
+        "removed_feature": "APT's contrastive loss",
+    }
+
+
 def migrate_format_2(old: Data) -> Data:
     """Live episodes go on, but the goals that they have achieved can be rewarded once more."""
     args, step = old["args"], old["progress"]["global_step"]
@@ -54,6 +74,11 @@ def migrate_format_2(old: Data) -> Data:
         new["visit_bonus"] = new["search_reward"]
     if "visits" in new:
         new["visited"] = new["visits"]["visited"]
+    if "bonuses.0.projection.0.weight" in new.get("intrinsic_reward", ()):
+        new |= remove_contrastive_loss(new)
+    if "task" in args:  # the game's subgoals were all of the missing skills
+        for key in "args", "settings":
+            new[key] = new[key] | {"feasible_only": args["task"] != "game"}
     if "envs" in new:
         new["envs"] = new["envs"] | new.pop("task", {})
 

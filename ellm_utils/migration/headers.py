@@ -12,11 +12,12 @@ UNKNOWN_CODE = "format-1"  # which recorded no hash
 RELEASED_SCRIPTS = {
     "ellm_dqn_crafter": "50578031 8f960480",
     "ellm_dqn_housekeep": "18a0a45c 732ecc42",
-    "finetune_guided": "5136b156 0b85827c 95a53522",
+    "finetune_guided": "5136b156 0b85827c 32956820",
     "rnd_dqn": "5d4b5066 d1d47317 0d4e03d8",
-    "apt_dqn": "9bc7c1ce b70b88cd 15532879",
+    "apt_dqn": "9bc7c1ce b70b88cd 652c8064",
     "noveld_dqn": "2fa9d95c 5f3afc26 86473c9d",
     "ellm_learned_captioner": "d3ee7c5f c814b305",
+    "ellm_paper_dqn": "cb82d7f4",
     "ellm_goal_renewal": "50578031 7e03dfa9",
     "ellm_blind_spots": "50578031 74947c5f",
 }
