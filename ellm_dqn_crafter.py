@@ -220,7 +220,7 @@ def suggest_goals(agent: "Agent", captions: list[Caption], info: Info) -> list[G
     """The goals of each state. `agent.scores` holds the model's answers, for whole captions or for single facts."""
     args = agent.args
     if args.goals == "oracle":  # the only use of the game's ground truth
-        masks = info["truth"]["feasible"].tolist()
+        masks = info["truth"]["feasible"]
         return [dict.fromkeys(itertools.compress(PHRASES, mask), 1.0) for mask in masks]
     if args.goals == "novelty":
         return [dict.fromkeys(PHRASES, 1.0)] * len(captions)
@@ -382,9 +382,8 @@ class GoalReward(EpisodeState):
         for index in np.flatnonzero(transition_captions):
             counts = self.counts[index]
             increment = 1 if info["action"]["aimed"][index] else np.inf  # infinity uses up every repeat
-            caption = transition_captions[index]
             for goal in self.rates:  # every goal so far, even if it is not suggested in this state
-                if self.matcher.match(goal, caption):
+                if self.matcher.match(goal, transition_captions[index]):
                     counts[goal] = counts.get(goal, 0) + increment
 
     def compute_rarity(self, goal: str) -> float:
@@ -611,7 +610,7 @@ def sample_goal_actions(agent: "Agent", actions: ndarray, goals: list[Goals], pr
 def sample_aimed_actions(agent: "Agent", actions: ndarray, goals: list[Goals], info: Info) -> None:
     """Addition, goal-directed exploration: try a goal while facing the thing it names, the more the rarer it is."""
     for index in select_envs(agent, agent.args.aim_e):
-        faced = tuple(itertools.compress(agent.envs.subjects["target"], info["target"][index].tolist()))
+        faced = tuple(itertools.compress(agent.envs.subjects["target"], info["target"][index]))
         for goal, weight in goals[index].items():
             if goal.endswith(faced):
                 reward = weight * agent.goal_reward.compute_rarity(goal)
@@ -686,11 +685,21 @@ class Agent(Stateful):
         """Steps 1 to 3 of `main`, for evaluation."""
         transition_captions = caption_transitions(info)
         self.goal_reward.mark_achieved(transition_captions, info)
+        self.goal_reward.end_episodes(info["step"] == 0)
         captions = caption_states(info, self.envs.subjects)
-        goals = self.goal_reward.filter_goals(suggest_goals(self, captions, info))
-        goals = info.get("subgoals", goals)  # a downstream task replaces them by its own
+        goals = info.get("subgoals")  # a downstream task brings its own
+        if goals is None:
+            goals = self.goal_reward.filter_goals(suggest_goals(self, captions, info))
         inputs = self.build_inputs(obs, captions, goals)
-        return Decision(self.target_network(inputs), captions, goals, transition_captions)
+        return Decision(
+            self.target_network(inputs),
+            captions,
+            goals,
+            transition_captions,
+            self.matcher,
+            self.goal_reward.compute_rewards,
+            inputs,
+        )
 
 
 def load_policy(args: Args, checkpoint: dict, num_envs: int, llm: Any = None) -> Agent:

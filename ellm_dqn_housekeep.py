@@ -322,12 +322,25 @@ def mark_targets(obs: ndarray, targets: ndarray) -> ndarray:
 # Reward
 
 
+@dataclass
+class GoalMatcher(Stateful):
+    """Compares texts by their embeddings. This is the only link between goals, captions and actions."""
+
+    args: Args
+    encoder: SentenceEncoder
+
+    def match(self, goal: str, caption: str) -> float:
+        """The cosine between the two texts if they match, and otherwise 0."""
+        cosine = self.encoder.compute_cosine(goal, caption)
+        return cosine if cosine >= self.args.threshold else 0
+
+
 class GoalReward(EpisodeState):
     """ELLM's reward: the highest cosine between a transition's caption and the goals from before the step."""
 
-    def __init__(self, args: Args, envs: Envs, encoder: SentenceEncoder) -> None:
+    def __init__(self, args: Args, envs: Envs, matcher: GoalMatcher) -> None:
         self.args = args
-        self.encoder = encoder
+        self.matcher = matcher
         self.was_picked = np.zeros((envs.num_envs, len(envs.objects)), bool)
         self.was_placed = self.was_picked.copy()  # as suggested
         self.steps_since_reward = np.zeros(envs.num_envs, int)
@@ -337,10 +350,10 @@ class GoalReward(EpisodeState):
         """It also applies the once-per-episode filter, under which a repeat earns nothing and costs nothing."""
         rewards = np.zeros(len(transition_captions))
         for index in np.flatnonzero(transition_captions):
-            cosines = [self.encoder.compute_cosine(goal, transition_captions[index]) for goal in goals[index]]
+            cosines = [self.matcher.match(goal, transition_captions[index]) for goal in goals[index]]
             was_done = self.was_placed if info["action"]["place"][index] >= 0 else self.was_picked
             moved_object = info["action"]["object"][index]
-            if max(cosines, default=-1) < self.args.threshold:
+            if not any(cosines):
                 rewards[index] = -self.args.miss_cost
             elif not was_done[index, moved_object]:
                 rewards[index] = max(cosines)
@@ -652,7 +665,8 @@ class Agent(Stateful):
         facts = get_facts(envs.get_observation()[1], envs.subjects)
         self.caption_encoder = TextProjection(encoder, facts)
         self.phrase_encoder = TextProjection(encoder, list_phrases(envs.objects, envs.places).flat)
-        self.goal_reward = GoalReward(args, envs, encoder)
+        self.matcher = GoalMatcher(args, encoder)
+        self.goal_reward = GoalReward(args, envs, self.matcher)
         self.memory = EpisodeMemory(envs, args.memory)
         self.target_network = QNetwork(args, envs, count_features(args)).to(args.device)
 
@@ -685,13 +699,13 @@ class Agent(Stateful):
     def __call__(self, obs: ndarray, info: Info) -> Decision:
         """Steps 1 to 3 of `main`, for evaluation."""
         transition_captions = caption_transitions(info, self.envs)
-        self.goal_reward.compute_rewards(self.goal_reward.latest_goals, transition_captions, info)  # for its filter
+        rewards = self.goal_reward.compute_rewards(self.goal_reward.latest_goals, transition_captions, info)
         self.goal_reward.end_episodes(info["step"] == 0)
         captions = caption_states(info, self.envs.subjects)
         goals = suggest_goals(self, info)
         self.goal_reward.latest_goals = goals.texts
         inputs = self.build_inputs(obs, info, captions, goals)
-        return Decision(self.target_network(inputs), captions, goals.texts, transition_captions)
+        return Decision(self.target_network(inputs), captions, goals.texts, transition_captions, self.matcher, rewards)
 
 
 def load_policy(args: Args, checkpoint: dict, num_envs: int) -> Agent:

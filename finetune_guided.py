@@ -27,13 +27,7 @@ from ellm_envs.frames import TILE, TILE_PIXELS
 from ellm_envs.housekeep.env import MAX_CODES, HousekeepVectorEnv
 from ellm_envs.housekeep.home import SHELL
 from ellm_envs.housekeep.memory import EpisodeMemory
-from ellm_envs.housekeep.odometry import (
-    POSE_SIZE,
-    TARGET_SIZE,
-    encode_pose,
-    encode_target,
-    estimate_steps,
-)
+from ellm_envs.housekeep.odometry import POSE_SIZE, TARGET_SIZE, encode_pose, encode_target, estimate_steps
 from ellm_envs.housekeep.physics import VIEW_SIZE
 from ellm_envs.tasks import CrafterTask, Task, TaskProgress, has_adjacent_plants
 from ellm_utils.acceleration import embed_and_pool, to_tensors
@@ -84,22 +78,22 @@ class Args(RunArgs):
     mode: Literal["guided", "direct", "scratch"] = "guided"  # how the pretrained agent is used
     guide_e: Fraction = 0.5  # guided: the share of exploratory actions that the pretrained policy selects
     layers: Literal["all", "heads", "last"] = "all"  # direct: train every weight, the last two layers, or the last
-    eval_frequency: PositiveInt = 25_000  # steps between evaluations of the learner alone, on half of --eval-episodes
+    eval_frequency: PositiveInt = 50_000  # steps between evaluations of the learner alone, on half of --eval-episodes
 
     # The policy's inputs
     encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder
     threshold: Fraction = 0.9  # a subgoal is shown with the phrases that are at least this similar, as in pretraining
-    feasible_only: bool = True  # game: show only those of the missing skills whose prerequisites hold
+    own_goals: bool = True  # game: a pretrained ELLM agent keeps its own goals, and is not shown the missing skills
     pose_input: bool = False  # show the policy the robot's position and heading
     memory: bool = False  # remember where things were seen and where the robot has been, and show the policy both
 
     # The additions that pretraining has too
-    idle_cost: Fraction = 0.01  # the cost of an action that is no move and has no effect
+    idle_cost: Fraction = 0.005  # the cost of an action that is no move and has no effect
     roam_e: Fraction = 0.02  # the probability of starting to repeat a random move
-    rare_share: Fraction = 0.1  # the share of a batch that is drawn from the steps before the highest rewards
+    rare_share: Fraction = 0.5  # the share of a batch that is drawn from the steps that led to a reward
     action_gap: Fraction = 0.8  # advantage learning: the share of an action's regret that is taken off its target
     fade_to: Fraction = 0.2  # the learning rate and the exploration rates decay linearly to this share (1: off)
-    fade_steps: PositiveInt = 600_000  # the steps over which they decay
+    fade_steps: PositiveInt = 400_000  # the steps over which they decay
 
     # Environment
     rules: Literal["paper", "stock"] = "paper"  # the ELLM paper's rules, or Crafter's own
@@ -109,48 +103,38 @@ class Args(RunArgs):
     episodes: PositiveInt = 1  # above 1: take this many from --episode on, and hold out the last fifth for evaluation
     data_dir: Operational[str | None] = None  # a directory with Housekeep's files (default: download them)
     obs: Literal["symbolic", "pixels"] = "symbolic"  # a grid of codes with the inventory, or the 64x64 frame
-    num_envs: PositiveInt = 64  # environments that are stepped together
 
     # DQN
-    total_timesteps: PositiveInt = 300_000  # environment steps, rounded up to a multiple of --num-envs
+    total_timesteps: PositiveInt = 400_000  # environment steps, rounded up to a multiple of --num-envs
     hidden_size: PositiveInt = 256  # the width of the network
     fovea: PositiveInt = 2  # cells within this distance are read one by one, and the rest are pooled
-    learning_rate: PositiveFloat = 5e-4  # Adam's step size
-    gamma: Fraction = 0.95  # the discount factor
-    n_step: PositiveInt = 3  # rewards that are summed before bootstrapping
-    double_q: bool = True  # the online network selects the next action, as in the paper; it costs a forward pass
-    buffer_size: PositiveInt = 250_000  # steps that the replay buffer holds
+    learning_rate: PositiveFloat = 2e-3  # Adam's step size
+    gamma: Fraction = 0.97  # the discount factor
+    n_step: PositiveInt = 5  # rewards that are summed before bootstrapping
+    double_q: bool = False  # the online network selects the next action, as in the paper; it costs a forward pass
+    buffer_size: PositiveInt = 400_000  # steps that the replay buffer holds
     batch_size: PositiveInt = 256  # transitions in one update
-    train_frequency: PositiveInt = 32  # steps between updates
-    target_network_frequency: PositiveInt = 64  # steps between updates of the target network, which is evaluated
-    tau: PositiveFraction = 0.04  # how far such an update moves it towards the online network (1: a copy)
+    train_frequency: PositiveInt = 256  # steps between updates
+    target_network_frequency: PositiveInt = 256  # steps between updates of the target network, which is evaluated
+    tau: PositiveFraction = 0.16  # how far such an update moves it towards the online network (1: a copy)
     learning_starts: NonNegativeInt = 5000  # steps before the first update
     start_e: Fraction = 1.0  # epsilon at first
-    end_e: Fraction = 0.05  # epsilon after --exploration-steps
-    exploration_steps: PositiveInt = 200_000  # the steps over which epsilon decays
+    end_e: Fraction = 0.2  # epsilon after --exploration-steps
+    exploration_steps: PositiveInt = 100_000  # the steps over which epsilon decays
 
 
 DIRECT_DEFAULTS = dict(learning_rate=2e-5, start_e=0.5, memory=False)
-REARRANGE_DEFAULTS = dict(
-    threshold=0.999,
-    pose_input=True,
-    memory=True,
-    roam_e=0.06,
-    fade_steps=256_000,
-    num_envs=32,
-    total_timesteps=320_000,
-    gamma=0.98,
-    n_step=5,
-    exploration_steps=50_000,
-)
+REARRANGE_DEFAULTS = dict(threshold=0.999, pose_input=True, memory=True, roam_e=0.06, num_envs=64)
 
 
-# These flags must be as in pretraining. A guide has a memory of its own, so it leaves the learner's inputs free.
-INHERITED_FLAGS = "rules actions scene episode episodes obs encoder threshold hidden_size fovea"
+# These flags must be as in pretraining. A guide has a network and inputs of its own, so it leaves the learner's free.
+INHERITED_FLAGS = "rules actions scene episode episodes obs encoder"
 
 
 def list_inherited_flags(args: Args) -> str:
-    return f"{INHERITED_FLAGS} pose_input memory" if args.mode == "direct" else INHERITED_FLAGS
+    return (
+        f"{INHERITED_FLAGS} threshold hidden_size fovea pose_input memory" if args.mode == "direct" else INHERITED_FLAGS
+    )
 
 
 def get_defaults(args: Args) -> dict:
@@ -175,7 +159,7 @@ def check_args(args: Args) -> None:
 def make_envs(args: Args, num_envs: int, evaluation: bool = False) -> Envs:
     if args.task in TASKS:
         envs = CrafterVectorEnv(num_envs, args.rules, args.actions, args.obs, "rgb_array", threads=args.threads)
-        return CrafterTask(envs, TASKS[args.task], args.feasible_only)
+        return CrafterTask(envs, TASKS[args.task], args.own_goals)
     return HousekeepVectorEnv(
         num_envs,
         args.scene,
@@ -547,7 +531,7 @@ class Agent(Stateful):
         facts = get_facts(envs.get_observation()[1], envs.subjects)
         phrases = PHRASES
         if args.task == "rearrange":
-            phrases = tuple(list_phrases(envs.objects, envs.places).flat)
+            phrases = list_phrases(envs.objects, envs.places).flat
             self.memory = EpisodeMemory(envs, args.memory)
         self.caption_encoder = TextProjection(encoder, facts)
         self.phrase_encoder = TextProjection(encoder, phrases)
@@ -571,7 +555,10 @@ class Agent(Stateful):
     def observe(self, obs: ndarray, info: Info) -> tuple:
         """The captions, the subgoals, and the inputs that ELLM would build with these subgoals as its goals."""
         if self._pretrained:
-            captions = self._pretrained(obs, info).captions
+            decision = self._pretrained(obs, info)
+            captions = decision.captions
+            if decision.inputs and "subgoals" not in info:  # see --own-goals
+                return captions, decision.goals, decision.inputs
         else:
             captions = caption_states(info, self.envs.subjects)
 
@@ -585,7 +572,7 @@ class Agent(Stateful):
             if self.args.obs == "symbolic":
                 obs = mark_targets(obs, targets)
         else:
-            subgoals = [*map(tuple, info["subgoals"])]
+            subgoals = [*map(tuple, info["task_goals"])]
 
         caption_features = self.caption_encoder.encode_sums(captions)
         goal_features = [*map(self.encode_goals, subgoals)]
@@ -653,7 +640,8 @@ def main(args: Args) -> dict:
             idle_costs = compute_idle_costs(agent, actions, info["final_info"]["action"]["took_effect"])
             total_rewards = rewards - idle_costs
             replay_buffer.add(*inputs, actions, total_rewards, terminations, truncations)
-            progress.record_rewards(rewards, replay_buffer.step_count)
+            step_count = replay_buffer.step_count
+            progress.record_rewards(rewards, step_count)
 
             charts = {"charts/epsilon": epsilon}
             if step and replay_buffer.holds_more_than(args.learning_starts):
@@ -667,14 +655,13 @@ def main(args: Args) -> dict:
 
             if run.count_period_crossings(args.eval_frequency):
                 success_rate = run.measure_success_rate(load_policy)
-                progress.evaluations.append([replay_buffer.step_count, success_rate])
-                run.writer.add_scalar("charts/evaluation_success_rate", success_rate, replay_buffer.step_count)
+                progress.evaluations.append([step_count, success_rate])
+                run.writer.add_scalar("charts/evaluation_success_rate", success_rate, step_count)
             if run.finish_iteration(info, rewards, total_rewards, idle_cost=idle_costs):
                 for tag, value in (charts | run.pop_charts()).items():  # every 10,000 steps
                     run.writer.add_scalar(tag, value, run.global_step)
 
-        results = run.evaluate(load_policy)
-        return run.write_summary(progress.summarize(args.task, results))
+        return run.write_summary(progress.summarize(args.task, run.evaluate(load_policy)))
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ class Args(RunArgs):
 
 
 def make_envs(args: Args, num_envs: int) -> Envs:
-    return CrafterVectorEnv(num_envs, obs=args.obs, render_mode="rgb_array")
+    return CrafterVectorEnv(num_envs, obs="pixels", render_mode="rgb_array")
 
 
 # Captioning: the simulator reports facts, and these functions turn them into words.
@@ -353,7 +353,7 @@ class Agent(Stateful):
         self.frame_stack = FrameStack(envs.num_envs)
         self.q_network = QNetwork(args.hidden_size, 2 * self.encoder.size, len(envs.action_names)).to(args.device)
 
-    def build_inputs(self, obs: ndarray, info: Info, captions: list[Caption], goals: list) -> Inputs:
+    def build_inputs(self, obs: ndarray, info: Info, captions: list, goals: list) -> Inputs:
         """The policy sees the last frames, the caption embedded as one text, and all goals embedded as one text."""
         caption_features = self.encoder.embed_joined(captions, " ") * self.args.caption_input
         goal_features = self.encoder.embed_joined(goals, ", ") * self.args.goal_input
@@ -362,12 +362,12 @@ class Agent(Stateful):
     def __call__(self, obs: ndarray, info: Info) -> Decision:
         """Steps 1 to 3 of `main`, for evaluation."""
         transition_captions = caption_transitions(info)
-        self.goal_reward.compute_rewards(transition_captions)
+        rewards = self.goal_reward.compute_rewards(transition_captions)
         captions = caption_states(info, self.envs.subjects)
         goals = self.goal_reward.filter_goals(suggest_goals(self, captions, info), info)
         goals = info.get("subgoals", goals)  # a downstream task replaces them by its own
-        inputs = self.build_inputs(obs, info, captions, goals)
-        return Decision(self.q_network(inputs), captions, goals, transition_captions)
+        q_values = self.q_network(self.build_inputs(obs, info, captions, goals))
+        return Decision(q_values, captions, goals, transition_captions, self.matcher, rewards)
 
 
 def load_policy(args: Args, checkpoint: dict, num_envs: int, llm: Any = None) -> Agent:
@@ -418,7 +418,7 @@ def main(args: Args) -> dict:
             with torch.no_grad():
                 actions = q_network(inputs).argmax(1).numpy(force=True)
             is_random = rng.random(args.num_envs) < epsilon
-            actions[is_random] = rng.integers(len(envs.action_names), size=is_random.sum())
+            actions[is_random] = rng.choice(len(envs.action_names), is_random.sum())
             obs, env_rewards, terminations, truncations, next_info = envs.step(actions)
 
             # 4. Caption the transitions, and reward those that match a goal from before the step.

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from ellm_envs.crafter.state import ACHIEVEMENTS
-from ellm_envs.crafter_names import ACTION_NAMES, PHRASES, RULES, SAME_ACTION
+from ellm_envs.crafter_names import ACTION_NAMES, RULES, SAME_ACTION
 from ellm_envs.vector import Info, SimulatorWrapper
 from ellm_utils.state import Stateful, cache_method
 
 SKILLS = ("sleep", *(pair for pair in RULES if pair not in SAME_ACTION))
-SKILL_COLUMNS = [PHRASES.index(skill) for skill in SKILLS]  # in the mask of feasible phrases
 
 
 @dataclasses.dataclass
@@ -55,16 +54,17 @@ class TaskProgress(Stateful):
 
 
 class CrafterTask(SimulatorWrapper):
-    """Adds `info["subgoals"]`, which holds a dict for each environment, with a weight of 1 for each subgoal.
+    """Adds `info["task_goals"]`, which holds a dict for each environment, with a weight of 1 for each subgoal.
 
-    Without a `task`, each new achievement earns 1, and the subgoals are the skills that are not yet shown.
-    `feasible_only` hides those whose prerequisites do not hold, as a pretrained agent has never seen such goals.
+    The same is `info["subgoals"]`, by which a pretrained ELLM agent replaces its own goals. Without a `task`, each new
+    achievement earns 1, and the subgoals are the skills that are not yet shown. Such an agent has never had so many
+    goals at once, so with `own_goals` that second key is then left out.
     """
 
-    def __init__(self, env: Any, task: Task | None, feasible_only: bool = True) -> None:
+    def __init__(self, env: Any, task: Task | None, own_goals: bool = True) -> None:
         super().__init__(env)
         self.task = task
-        self.is_masked = feasible_only and not task
+        self.info_keys = ["task_goals"] if own_goals and not task else ["task_goals", "subgoals"]
         self.subgoals = np.array(task.subgoals if task else SKILLS, object)
         self.is_pending = np.ones((env.num_envs, len(self.subgoals)), bool)
 
@@ -83,9 +83,8 @@ class CrafterTask(SimulatorWrapper):
 
     def add_subgoals(self, obs: np.ndarray, info: Info) -> tuple[np.ndarray, Info]:
         self.is_pending[info["step"] == 0] = True
-        masks = self.is_pending & info["truth"]["feasible"][:, SKILL_COLUMNS] if self.is_masked else self.is_pending
-        info["subgoals"] = np.array([self.list_subgoals(mask.tobytes()) for mask in masks])
-        return obs, info
+        goals = np.array([self.list_subgoals(mask.tobytes()) for mask in self.is_pending])
+        return obs, info | dict.fromkeys(self.info_keys, goals)
 
     def reset(self, **options: Any) -> tuple[np.ndarray, Info]:
         return self.add_subgoals(*self.env.reset(**options))

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ellm_envs.text_panel import add_text_panel
 from ellm_utils.checkpoint import Checkpoint, read_checkpoint
 from ellm_utils.cli import fail, format_flag, require
-from ellm_utils.evaluation import get_world_seeds
+from ellm_utils.evaluation import Decision, PolicyLoader, get_world_seeds
+from ellm_utils.explanation import Explanation
+from ellm_utils.files import PROJECT_DIRECTORY
 from ellm_utils.flags import Role, list_flags
-from ellm_utils.identity import PROJECT_DIRECTORY, hash_script, list_changed_settings
+from ellm_utils.identity import hash_script, list_changed_settings
 from ellm_utils.migration.headers import is_released_script
 
 SCRIPT_PATTERNS = ("[ef]*.py", "*baselines/*.py", "*examples/*.py")  # in a checkout, and in site-packages
@@ -64,23 +67,12 @@ def load_script(checkpoint: Checkpoint, path: str | Path | None, flags: dict[str
     return script, args
 
 
-class Agent:
-    """A trained policy in one environment. `caption`, `goals` and `q_values` describe the current state."""
+class Episode(Explanation):
+    """A policy in one environment, which is stepped by hand. `q_values` belong to the current state."""
 
-    def __init__(self, checkpoint: Checkpoint, path: str | Path | None, flags: dict[str, Any]) -> None:
-        seed = flags.pop("seed", checkpoint["args"]["seed"])  # of the worlds only: the policy keeps the run's
-        self.script, args = load_script(checkpoint, path, {"device": "cpu", "threads": 1, "cache_dir": ""} | flags)
-        unknown_flags = flags.keys() - vars(args).keys()
-        require(not unknown_flags, f"{checkpoint['script']} has no flag {', '.join(map(format_flag, unknown_flags))}")
-        self.args = dataclasses.replace(args, seed=seed)
-        self.load_policy = functools.partial(self.script.load_policy, args, checkpoint)
-        try:
-            self.reset()
-        except RuntimeError as error:
-            fail("the checkpoint does not fit this script; name the one that trained it", error)
-        is_same_world = self.envs.fingerprint[:16] == checkpoint["identity"]["world"]
-        is_world_named = flags.keys() & list_flags(type(args), Role.NAME_OR_PATH)
-        require(is_same_world or is_world_named, "the files that describe the agent's world have changed")
+    def __init__(self, args: Any, load_policy: PolicyLoader) -> None:
+        self.args, self.load_policy = args, load_policy
+        self.reset()
 
     def reset(self, seed: int | None = None) -> None:
         """Start an episode; by default in the first world of the run's evaluation."""
@@ -88,14 +80,13 @@ class Agent:
         self.envs = self.policy.envs
         self.done = False
         seeds = get_world_seeds(self.args.seed, range(1), evaluation=True) if seed is None else [seed]
-        self.observe(*self.envs.reset(seed=seeds))
+        super().__init__(self.decide(*self.envs.reset(seed=seeds)))
 
     @torch.no_grad()
-    def observe(self, obs: np.ndarray, info: dict[str, Any]) -> None:
+    def decide(self, obs: np.ndarray, info: dict[str, Any]) -> Decision:
         decision = self.policy(obs, info)
-        self.caption = " ".join(decision.captions[0])
-        self.goals = list(decision.goals[0]) if decision.goals else []
         self.q_values = dict(zip(self.envs.action_names, decision.q_values[0].tolist(), strict=True))
+        return decision
 
     def step(self, action: str | None = None) -> str:
         """Take the named action, or else the greedy one. Return its name."""
@@ -104,14 +95,33 @@ class Agent:
         action = action or max(self.q_values, key=self.q_values.__getitem__)
         if action not in self.q_values:
             raise ValueError(f"action must be one of the keys of q_values, not {action!r}")
-        obs, _, terminations, truncations, info = self.envs.step(np.array([self.envs.action_names.index(action)]))
+        _, _, terminations, truncations, info = self.envs.step(np.array([self.envs.action_names.index(action)]))
         self.done = bool(terminations[0] or truncations[0])
-        if not self.done:
-            self.observe(obs, info)
+        self.update(self.decide(info["final_obs"], info | info["final_info"]))  # from before any autoreset
         return action
 
-    def render(self) -> np.ndarray:
-        return self.envs.render()[0]
+    def render(self, panel: bool = False) -> np.ndarray:
+        """The frame; with `panel`, beside the text that the video shows."""
+        frame = self.envs.render()[0]
+        return add_text_panel(frame, self.describe()) if panel else frame
+
+
+class Agent(Episode):
+    """A trained policy, in the script that trained it."""
+
+    def __init__(self, checkpoint: Checkpoint, path: str | Path | None, flags: dict[str, Any]) -> None:
+        seed = flags.pop("seed", checkpoint["args"]["seed"])  # of the worlds only: the policy keeps the run's
+        self.script, args = load_script(checkpoint, path, {"device": "cpu", "threads": 1, "cache_dir": ""} | flags)
+        unknown_flags = flags.keys() - vars(args).keys()
+        require(not unknown_flags, f"{checkpoint['script']} has no flag {', '.join(map(format_flag, unknown_flags))}")
+        load_policy = functools.partial(self.script.load_policy, args, checkpoint)
+        try:
+            super().__init__(dataclasses.replace(args, seed=seed), load_policy)
+        except RuntimeError as error:
+            fail("the checkpoint does not fit this script; name the one that trained it", error)
+        is_same_world = self.envs.fingerprint[:16] == checkpoint["identity"]["world"]
+        is_world_named = flags.keys() & list_flags(type(args), Role.NAME_OR_PATH)
+        require(is_same_world or is_world_named, "the files that describe the agent's world have changed")
 
 
 def load_agent(source: str | Path, script: str | Path | None = None, **flags: Any) -> Agent:

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import hashlib
 import json
+import os
 import sqlite3
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,14 +27,29 @@ class AnswerCache:
 
     def __init__(self, directory: str | None) -> None:
         """Without a `directory`, answers are kept in memory."""
+        self.directory = directory
         self.lock: Any = contextlib.nullcontext()
-        path: Any = ":memory:"
+        self.path: Any = ":memory:"
         if directory:
-            path = Path(directory).expanduser() / "answers.sqlite"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self.lock = filelock.FileLock(path.with_name("model.lock"))
-        self.database = sqlite3.connect(path, timeout=600, isolation_level=None)
-        self.database.execute("CREATE TABLE IF NOT EXISTS answers (question TEXT PRIMARY KEY, answer TEXT)")
+            self.path = Path(directory).expanduser().absolute() / "answers.sqlite"
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.lock = filelock.FileLock(self.path.with_name("model.lock"))
+        self.connections: dict[tuple[int, int], sqlite3.Connection] = {}
+        self.database.commit()  # an unusable file is reported now, before any long work
+
+    def __reduce__(self) -> tuple:
+        """A copy, as in another process, opens the same file."""
+        return AnswerCache, (self.directory and str(self.path.parent),)
+
+    @property
+    def database(self) -> sqlite3.Connection:
+        """Each process and thread has a connection of its own, as SQLite requires."""
+        owner = os.getpid(), threading.get_ident()
+        if owner not in self.connections:
+            connection = sqlite3.connect(self.path, timeout=600, isolation_level=None)
+            connection.execute("CREATE TABLE IF NOT EXISTS answers (question TEXT PRIMARY KEY, answer TEXT)")
+            self.connections[owner] = connection
+        return self.connections[owner]
 
     @staticmethod
     def compute_key(question: Any) -> str:
@@ -66,6 +83,11 @@ def load_sentence_model(name: str) -> Any:
         fail(f"cannot load --encoder {name}", error)
 
 
+@functools.lru_cache(2**16)
+def encode_text(model_name: str, text: str) -> np.ndarray:
+    return load_sentence_model(model_name).encode(text, normalize_embeddings=True)
+
+
 class SentenceEncoder:
     """A frozen sentence encoder, which is loaded only when an embedding is missing from the cache."""
 
@@ -73,7 +95,6 @@ class SentenceEncoder:
         self.name = name
         self.cache = AnswerCache(cache_dir)
         self.embeddings: dict[str, np.ndarray] = {}
-        self.encode_text = functools.lru_cache(2**16)(lambda text: self.model.encode(text, normalize_embeddings=True))
 
     @property
     def model(self) -> Any:
@@ -81,7 +102,7 @@ class SentenceEncoder:
 
     @property
     def size(self) -> int:
-        return len(self.encode_text(""))
+        return len(encode_text(self.name, ""))
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors, shape (len(texts), embedding size)."""
@@ -101,7 +122,7 @@ class SentenceEncoder:
 
         Each is encoded alone, as the padding of a batch would make its last bits depend on the other texts.
         """
-        return np.array([self.encode_text(separator.join(group)) for group in groups])
+        return np.array([encode_text(self.name, separator.join(group)) for group in groups])
 
     def compute_cosine(self, first: str, second: str) -> float:
         """Rounded, so that equal texts have exactly 1."""

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 
 from ellm_envs.statistics import Record, measure_episodes, summarize_episodes
 from ellm_envs.text_panel import add_text_panel
+from ellm_utils.explanation import Explanation
 from ellm_utils.files import create_atomically
 
 BATCH_SIZE = 100
@@ -26,11 +27,9 @@ class Decision(NamedTuple):
     captions: list[tuple[str, ...]]
     goals: Any = None  # for each environment, the goals that can still be rewarded
     transition_captions: Any = None  # for each environment, the caption of the last step or None
-
-    def describe(self, index: int) -> dict[str, str]:
-        text = {"Just did": self.transition_captions[index] or "-"} if self.transition_captions is not None else {}
-        text["Caption"] = " ".join(self.captions[index])
-        return text | ({"Goals": ", ".join(self.goals[index])} if self.goals is not None else {})
+    matcher: Any = None  # it has `match(goal, caption)`, which is 0 for no match, and the sentence `encoder`
+    rewards: Any = None  # of the last step; or a function that maps its goals and its captions to them
+    inputs: Any = None  # what the network was given, with which direct fine-tuning can go on
 
 
 PolicyLoader = Callable[[int], Any]  # num_envs -> a policy, which has `envs` and maps (obs, info) to a Decision
@@ -112,11 +111,17 @@ def compute_success_rate(args: Any, load_policy: PolicyLoader) -> float:
 
 
 def record_video(args: Any, load_policy: PolicyLoader, path: Path) -> None:
+    explanation = None
+
+    def draw_frame(step: Step) -> None:
+        nonlocal explanation
+        if explanation:
+            explanation.update(step.decision)
+        else:
+            explanation = Explanation(step.decision)
+        video.append_data(add_text_panel(step.envs.render()[0], explanation.describe()))
+
     with create_atomically(path) as temporary:
         with imageio.get_writer(temporary, fps=8, ffmpeg_log_level="quiet") as video:
-
-            def draw_frame(step: Step) -> None:
-                video.append_data(add_text_panel(step.envs.render()[0], step.decision.describe(0)))
-
             list(play_episodes(args, load_policy, 1, measure_episodes, [draw_frame]))
         imageio_ffmpeg.count_frames_and_secs(temporary)  # raises if the file is incomplete; the writer does not

@@ -1,4 +1,4 @@
-"""Writing a file completely or not at all, and reading a run's JSON files."""
+"""Writing a file completely or not at all, reading a run's JSON files, and finding the shipped files."""
 
 import contextlib
 import json
@@ -6,6 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+PROJECT_DIRECTORY = Path(__file__).resolve().parents[1]  # a checkout, or site-packages
+# The directory of goals.json and agent.pt. A wheel installs it under a name that no other package has.
+SHIPPED_DIRECTORY = PROJECT_DIRECTORY / ("ellm_results" if (PROJECT_DIRECTORY / "ellm_results").is_dir() else "results")
 
 
 @contextlib.contextmanager

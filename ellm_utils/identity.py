@@ -9,9 +9,9 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from ellm_utils.files import PROJECT_DIRECTORY
 from ellm_utils.flags import RESUMABLE_SETTINGS, Role, list_flags
 
-PROJECT_DIRECTORY = Path(__file__).resolve().parents[1]
 LIBRARY_DIRECTORIES = {*site.getsitepackages(), site.USER_SITE, sysconfig.get_path("stdlib")}
 CONTENT_PREFIX = "content:"
 

@@ -48,6 +48,10 @@ class LanguageModel:
         self.query_count = 0
         self.hit_count = 0
 
+    def __getstate__(self) -> dict:
+        """A copy, as in another process, loads the model again if it needs it."""
+        return {name: value for name, value in vars(self).items() if name != "backend"}
+
     def state_dict(self) -> dict:
         return {"query_count": self.query_count}
 

@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from ellm_envs.statistics import EpisodeStatistics
 from ellm_utils.cli import fail, require
-from ellm_utils.evaluation import Decision
 from ellm_utils.identity import compute_digest
 
 
@@ -69,7 +68,12 @@ class Logs(contextlib.ExitStack):
     def log_sample(self, captions: list, goals: list, transition_captions: list, rewards: Any) -> None:
         """Show the step with the highest reward in TensorBoard, indented so that it is not rendered as Markdown."""
         index = rewards.argmax()
-        sample = Decision(None, captions, goals, transition_captions).describe(index) | {"Reward": rewards[index]}
+        sample = {
+            "Caption": " ".join(captions[index]),
+            "Goals": ", ".join(goals[index]),
+            "Just did": transition_captions[index] or "-",
+            "Reward": rewards[index],
+        }
         text = "\n".join(f"    {key}: {' '.join(str(value).split())}" for key, value in sample.items())
         self.writer.add_text("sample", text, self.progress["global_step"])
 

@@ -1,6 +1,6 @@
 """ELLM's reward as a Gymnasium wrapper, with MiniGrid and Stable-Baselines3's PPO. Copy it for your own environment.
 
-The agent must fetch a key, unlock a door, and walk to the goal behind it. The task pays only for the goal. A language
+The agent must fetch a key, unlock a door, and walk to the goal behind it. Only that is rewarded by the task. A language
 model is asked what to do about each thing in view, and the agent also earns a reward for doing that.
 
     python examples/ellm_ppo_minigrid.py --seed 1
@@ -9,11 +9,8 @@ model is asked what to do about each thing in view, and the agent also earns a r
 """
 
 import dataclasses
-import functools
-import json
-import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,9 +27,11 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from ellm_utils.cache import SentenceEncoder
-from ellm_utils.cli import exit_on_error, require, validate_args
+from ellm_utils.cli import exit_on_error, require, require_defaults, validate_args
+from ellm_utils.files import write_json
 from ellm_utils.flags import Fraction, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from ellm_utils.language_model import LanguageModel
+from ellm_wrapper import EllmReward, GoalSource
 
 
 @dataclasses.dataclass
@@ -43,9 +42,12 @@ class Args:
     llm: str = "HuggingFaceTB/SmolLM2-360M-Instruct"  # a model's name or directory, or its name on the server
     llm_base_url: str | None = None  # ask this OpenAI-compatible server; the key is read from OPENAI_API_KEY
     llm_budget: NonNegativeInt = 100  # most uncached queries; each distinct sentence of a caption takes one
+    goals_file: str | None = None  # read the goals from this goals.json, and load no language model
     encoder: str = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder's name or directory
-    threshold: Fraction = 0.8  # a transition's caption matches a goal when their cosine is at least this
+    threshold: Fraction = 0.7  # a transition's caption matches a goal only if their cosine is at least this
+    word_threshold: Fraction = 0.6  # and only if it covers each word of the goal this well (0: off)
     reward_scale: NonNegativeFloat = 0.5  # the added reward is multiplied by this
+    decay: NonNegativeFloat = 0.5  # and divided by n to this power, in the n-th episode that earns it
     cache_dir: str = "~/.cache/ellm"  # where the models' answers are kept between runs
 
     env_id: str = "MiniGrid-DoorKey-8x8-v0"  # the task
@@ -58,90 +60,6 @@ class Args:
     exp_name: str | None = None  # names the run directory
     run_dir: str | None = None  # directory for this run's files (default: a new one under runs/)
     device: str = "cpu"  # cpu, cuda or cuda:N
-
-
-# ELLM. Nothing in this section depends on the environment or the learner.
-
-
-class GoalSource:
-    """Free-text goals, and their similarity to a caption. All environments of a run share one."""
-
-    def __init__(self, prompt: str, llm: LanguageModel, encoder: SentenceEncoder) -> None:
-        """`prompt` is an instruction, then an example in each further paragraph: a sentence, and a list of goals."""
-        instruction, *examples = re.split(r"\n\s*\n", prompt.strip())
-        self.llm, self.encoder, self.messages = llm, encoder, [{"role": "system", "content": instruction}]
-        for sentence, _, goals in (example.partition("\n") for example in examples):
-            self.messages += [{"role": "user", "content": sentence}, {"role": "assistant", "content": goals}]
-        self.goals_by_sentence: dict[str, list[str]] = {}
-
-    def suggest_goals(self, sentence: str) -> list[str]:
-        """One query per sentence, and not per state, so their number does not grow with the length of the run."""
-        if sentence not in self.goals_by_sentence:
-            reply = self.llm.chat([[*self.messages, {"role": "user", "content": sentence}]], max_tokens=32)[0]
-            lines = re.findall(r"^\s*(?:[-*•]|\d+[.)]) (.*)", reply, re.MULTILINE) or reply.splitlines()
-            goals = [line.strip(' *."\r').lower() for line in lines]
-            self.goals_by_sentence[sentence] = [goal for goal in dict.fromkeys(goals) if goal]
-        return self.goals_by_sentence[sentence]
-
-    @functools.lru_cache(2**16)
-    def compute_similarity(self, goal: str, caption: str) -> float:
-        return float(self.encoder.embed([goal])[0] @ self.encoder.embed([caption])[0])
-
-
-class EllmReward(gym.Wrapper):
-    """Adds the highest cosine between a transition's caption and the goals that this episode has not yet achieved.
-
-    `caption_state(obs)` returns sentences. `caption_transition(obs, action, next_obs)` returns a sentence, or None if
-    nothing happened. Without a `goal_source`, every caption is its own goal: the novelty control.
-    """
-
-    def __init__(
-        self,
-        env: gym.Env,
-        caption_state: Callable[[Any], Iterable[str]],
-        caption_transition: Callable[[Any, Any, Any], str | None],
-        goal_source: GoalSource | None,
-        threshold: float = 0.8,
-        reward_scale: float = 1.0,
-    ) -> None:
-        super().__init__(env)
-        self.caption_state, self.caption_transition = caption_state, caption_transition
-        self.goal_source, self.threshold, self.reward_scale = goal_source, threshold, reward_scale
-        self.achieved_captions: set[str] = set()  # those that earned a reward in this episode
-
-    def match_goal(self, goal: str, caption: str) -> float:
-        """The cosine, or 0 below the threshold."""
-        similarity = self.goal_source.compute_similarity(goal, caption) if self.goal_source else float(goal == caption)
-        return similarity if similarity >= self.threshold - 1e-5 else 0.0  # float32 puts equal texts just under 1
-
-    def observe(self, obs: Any) -> dict[str, Any]:
-        """1-3. Caption the state, get its goals, and drop those that this episode has achieved."""
-        caption = self.caption_state(obs)
-        sentences = [caption] if isinstance(caption, str) else list(caption)
-        goals = (
-            [goal for text in sentences for goal in self.goal_source.suggest_goals(text)] if self.goal_source else []
-        )
-        self.obs, self.goals = obs, list(dict.fromkeys(goals))
-        for achieved_caption in self.achieved_captions:
-            self.goals = [goal for goal in self.goals if not self.match_goal(goal, achieved_caption)]
-        return {"caption": " ".join(sentences), "goals": list(self.goals)}
-
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**options)
-        self.achieved_captions.clear()
-        return obs, info | self.observe(obs)
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """4. Caption the transition, and compare it with the goals from before the step."""
-        next_obs, task_reward, terminated, truncated, info = self.env.step(action)
-        caption, reward = self.caption_transition(self.obs, action, next_obs), 0.0
-        if caption and caption not in self.achieved_captions:
-            goals = self.goals if self.goal_source else [caption]
-            reward = max((self.match_goal(goal, caption) for goal in goals), default=0.0)
-            if reward > 0:
-                self.achieved_captions.add(caption)
-        info = info | self.observe(next_obs) | {"transition_caption": caption, "intrinsic_reward": reward}
-        return next_obs, float(task_reward) + self.reward_scale * reward, terminated, truncated, info
 
 
 # The environment: two captioners and a prompt. Its examples name nothing from MiniGrid.
@@ -159,26 +77,36 @@ You carry a lamp.
 You see a sleeping guard.
 - sneak past the guard
 - wake the guard"""
-AGENT_CELL, FRONT_CELL = (3, 6), (3, 5)  # in the 7x7 view; the agent's cell shows what it carries
 DOOR_STATES = {index: name for name, index in STATE_TO_IDX.items()}
 BACKGROUND = {"unseen", "empty", "wall", "floor"}
 
 
+def locate_agent(obs: dict[str, Any]) -> tuple[int, int]:
+    """The agent's cell, which shows what it carries. It is at the bottom centre of a view of any size."""
+    if OBJECT_TO_IDX["agent"] in obs["image"][:, :, 0]:
+        raise ValueError("the captions need the agent's own view; put FullyObsWrapper outside EllmReward")
+    size = len(obs["image"])
+    return size // 2, size - 1
+
+
 def caption_state(obs: dict[str, Any]) -> list[str]:
     """Colours are left out, which keeps the sentences few."""
+    agent_cell = locate_agent(obs)
     sentences = set()
     for x, y in np.argwhere(obs["image"][:, :, 0] > OBJECT_TO_IDX["floor"]).tolist():
         kind, _, state = obs["image"][x, y].tolist()
         name = f"{DOOR_STATES[state]} door" if kind == OBJECT_TO_IDX["door"] else IDX_TO_OBJECT[kind]
         article = "an" if name[0] in "aeiou" else "a"
-        sentences.add(f"You {'carry' if (x, y) == AGENT_CELL else 'see'} {article} {name}.")
+        verb = "carry" if (x, y) == agent_cell else "see"
+        sentences.add(f"You {verb} {article} {name}.")
     return sorted(sentences)
 
 
 def caption_transition(obs: dict[str, Any], action: int, next_obs: dict[str, Any]) -> str | None:
     """Every change that the agent can cause has a caption, useful or not."""
-    held, next_held = (IDX_TO_OBJECT[view["image"][AGENT_CELL][0]] for view in (obs, next_obs))
-    front, next_front = obs["image"][FRONT_CELL].tolist(), next_obs["image"][FRONT_CELL].tolist()
+    x, y = locate_agent(obs)
+    held, next_held = (IDX_TO_OBJECT[view["image"][x, y, 0]] for view in (obs, next_obs))
+    front, next_front = (view["image"][x, y - 1].tolist() for view in (obs, next_obs))
     name = IDX_TO_OBJECT[front[0]]
     if held != next_held:
         return f"pick up the {next_held}" if held in BACKGROUND else f"drop the {held}"
@@ -204,7 +132,7 @@ def encode_view(obs: dict[str, Any]) -> np.ndarray:
 def make_env(args: Args, add_reward: Callable[[gym.Env], gym.Env] | None = None) -> gym.Env:
     env = gym.make(args.env_id, render_mode="rgb_array")
     require(hasattr(env.unwrapped, "agent_view_size"), f"--env-id {args.env_id} is not a MiniGrid environment")
-    space = gym.spaces.Box(0, 1, (7 * 7 * CELL_FEATURES.shape[1],), np.float32)
+    space = gym.spaces.Box(0, 1, encode_view(env.reset()[0]).shape)
     return gym.wrappers.TransformObservation(add_reward(env) if add_reward else env, encode_view, space)
 
 
@@ -235,17 +163,24 @@ def record_video(args: Args, model: PPO, path: Path) -> None:
 def main(args: Args) -> dict[str, Any]:
     validate_args(args)
     require(args.seed * args.num_envs < 2**31, "--seed times --num-envs must be below 2**31")
+    if args.goals != "llm":
+        require_defaults(args, "goals_file", "needs --goals llm")
     name = f"{args.exp_name or f'minigrid_{args.goals}'}_seed{args.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     directory = Path(args.run_dir or f"runs/{name}").expanduser()
     require(not any(directory.glob("*")), f"{directory} is not empty: choose another --run-dir")
     torch.set_num_threads(1)
 
     llm = LanguageModel(args.llm, args.llm_base_url, args.cache_dir, args.device, args.llm_budget)
-    goal_source = GoalSource(PROMPT, llm, SentenceEncoder(args.encoder, args.cache_dir))
+    encoder = SentenceEncoder(args.encoder, args.cache_dir)
+    goal_source = GoalSource(PROMPT, llm, encoder)
+    if args.goals_file:
+        require_defaults(args, "llm llm_base_url", "has no effect with --goals-file, which asks no model")
+        goal_source = GoalSource.from_file(args.goals_file, encoder)
 
     def add_reward(env: gym.Env) -> gym.Env:
         source = goal_source if args.goals == "llm" else None
-        return EllmReward(env, caption_state, caption_transition, source, args.threshold, args.reward_scale)
+        settings = args.threshold, args.reward_scale, args.word_threshold, args.decay
+        return EllmReward(env, caption_state, caption_transition, source, *settings)
 
     envs = DummyVecEnv([lambda: make_env(args, None if args.goals == "none" else add_reward)] * args.num_envs)
     model = PPO(
@@ -267,16 +202,17 @@ def main(args: Args) -> dict[str, Any]:
     model.learn(args.total_timesteps, log_interval=10)
     model.logger.dump(model.num_timesteps)
     model.logger.close()
+    model.save(directory / "model.zip")
+    scores = {sentence: dict.fromkeys(goals, 1) for sentence, goals in goal_source.goals_by_sentence.items()}
+    write_json(directory / "goals.json", scores)
 
     summary: dict[str, Any] = {"steps": model.num_timesteps, "seconds": round(time.monotonic() - start_time, 1)}
     summary |= {"success_rate": evaluate_agent(args, model), "llm_queries": llm.query_count}
     summary |= {"goals": goal_source.goals_by_sentence, "args": vars(args)}
-    (directory / "summary.json").write_text(json.dumps(summary, indent=2))
+    write_json(directory / "summary.json", summary)
     if args.capture_video:
         record_video(args, model, directory / "video.mp4")
-    print(
-        f"Success rate {summary['success_rate']:.2f} on {args.eval_episodes} unseen layouts. Files are in {directory}"
-    )
+    print(f"Success rate {summary['success_rate']:.2f} in {args.eval_episodes} episodes. Files are in {directory}")
     return summary
 
 

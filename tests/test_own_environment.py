@@ -2,80 +2,28 @@
 
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import ellm_ppo_minigrid as example
+import ellm_ppo_room as room
 import gymnasium as gym
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 from conftest import ROOT, SMALL_MODEL, assert_resume_changes_nothing, get_exit_message
-from minigrid.core.actions import Actions
-from minigrid.core.world_object import Door, Key
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ellm_envs.adapter import GymnasiumAdapter
 from ellm_utils.agent import import_script
-from ellm_utils.cache import SentenceEncoder
 
 PAGE = (ROOT / "docs/own-environment.md").read_text("utf-8")
 WRAPPER_SECTION, WRAPPING, *DQN_BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
-class ScriptedModel:
-    def __init__(self, replies):
-        self.replies, self.questions = replies, []
-
-    def chat(self, conversations, max_tokens):
-        self.questions.append(conversations[0][-1]["content"])
-        return [self.replies.get(self.questions[-1], "- wait")]
-
-
-def make_door_env(goal_source):
-    """The agent faces a key, and has a locked door on its right."""
-    env = example.EllmReward(
-        gym.make("MiniGrid-Empty-5x5-v0"), example.caption_state, example.caption_transition, goal_source, 0.8, 0.5
-    )
-    reset_world(env)
-    return env
-
-
-def reset_world(env):
-    env.reset(seed=0)
-    env.unwrapped.grid.set(2, 1, Key("red"))
-    env.unwrapped.grid.set(1, 2, Door("red", is_locked=True))
-    return env.step(Actions.done)[4]
-
-
-@pytest.fixture
-def goal_source(cache_dir):
-    replies = {"You see a key.": "Sure:\n1. **Pick up the key.**\n2. sing", "You see a locked door.": "unlock door"}
-    return example.GoalSource(example.PROMPT, ScriptedModel(replies), SentenceEncoder(example.Args.encoder, cache_dir))
-
-
-ROUTE = [Actions.pickup, Actions.drop, Actions.pickup, Actions.right, Actions.toggle, Actions.toggle]
-
-
-def test_a_goal_pays_its_cosine_once_per_episode(goal_source):
-    env = make_door_env(goal_source)
-    for _ in range(2):
-        assert {"pick up the key", "sing", "unlock door"} <= set(reset_world(env)["goals"])
-        _, rewards, _, _, infos = zip(*map(env.step, ROUTE), strict=True)
-        assert [info["transition_caption"] for info in infos] == [
-            *("pick up the key", "drop the key", "pick up the key", None, "unlock the door", "close the door")
-        ]
-        assert rewards[0] == pytest.approx(0.5) and 0.4 < rewards[4] < 0.499 and np.count_nonzero(rewards) == 2
-        assert "You carry a key." in infos[0]["caption"] and "You see a key." in infos[1]["caption"]
-        assert "pick up the key" not in infos[1]["goals"] and "sing" in infos[1]["goals"]
-    assert len(goal_source.llm.questions) == len(set(goal_source.llm.questions))
-
-
-def test_novelty_pays_every_new_caption():
-    assert [step[1] for step in map(make_door_env(None).step, ROUTE)] == [0.5, 0.5, 0, 0, 0.5, 0.5]
-
-
 def test_the_prompt_names_nothing_from_the_task():
     assert not re.search("key|door|box|goal|lock", example.PROMPT)
+    assert not set(re.findall(r"\w+", room.PROMPT)) & {*room.OBJECTS, *room.VERBS}
 
 
 @pytest.fixture
@@ -96,12 +44,21 @@ def test_the_example_trains_on_a_real_models_goals(make_example_args):
     assert "is not empty" in get_exit_message(args)
 
 
+def test_the_room_trains_on_a_goals_file_and_saves_its_model(make_example_args, goals_file):
+    goals_file.write_text('\ufeff{"you face the  BREAD": {"Eat the bread": 1, "wear the bread": 0.1}}\r\n', "utf-8")
+    summary = room.main(args := make_example_args(room, goals_file=str(goals_file), llm=room.Args.llm))
+    assert summary["goals"]["You face the bread."] == ["eat the bread"] and summary["llm_queries"] == 0
+    assert json.loads(Path(args.run_dir, "goals.json").read_text())["You face the bread."] == {"eat the bread": 1}
+    assert "policy.pth" in zipfile.ZipFile(Path(args.run_dir, "model.zip")).namelist()
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         (dict(env_id="MiniGrid-Nowhere-v0"), "MiniGrid-Nowhere"),
         (dict(env_id="CartPole-v1"), "not a MiniGrid environment"),
         (dict(threshold=2), "--threshold"),
+        (dict(goals="none", goals_file="goals.json"), "needs --goals llm"),
         (dict(llm_budget=0, cache_dir="", num_envs=16), "raise --llm-budget"),
     ],
 )

@@ -25,6 +25,7 @@ SIBLINGS = {
     HOUSEKEEP: (
         [CRAFTER],
         f"{OWN} {AGENT} check_args caption_transitions suggest_goals Goals GoalReward GoalReward.__init__ "
+        "GoalMatcher.match "
         "GoalReward.compute_rewards GoalReward.end_episodes sample_aimed_actions Agent.build_inputs",
     ),
     RND: ([HOUSEKEEP], f"{OWN} Agent.__init__ Agent.__call__ Agent.build_inputs make_envs caption_transitions"),

@@ -76,9 +76,9 @@ def migrate_format_2(old: Data) -> Data:
         new["visited"] = new["visits"]["visited"]
     if "bonuses.0.projection.0.weight" in new.get("intrinsic_reward", ()):
         new |= remove_contrastive_loss(new)
-    if "task" in args:  # the game's subgoals were all of the missing skills
+    if "task" in args:  # the game's subgoals replaced a pretrained agent's own goals
         for key in "args", "settings":
-            new[key] = new[key] | {"feasible_only": args["task"] != "game"}
+            new[key] = new[key] | {"own_goals": args["task"] != "game"}
     if "envs" in new:
         new["envs"] = new["envs"] | new.pop("task", {})
 
