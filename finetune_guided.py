@@ -123,7 +123,7 @@ class Args(RunArgs):
     exploration_steps: PositiveInt = 100_000  # the steps over which epsilon decays
 
 
-DIRECT_DEFAULTS = dict(learning_rate=2e-5, start_e=0.5, memory=False)
+DIRECT_DEFAULTS = dict(learning_rate=2e-4, start_e=0.5, memory=False)
 REARRANGE_DEFAULTS = dict(threshold=0.999, pose_input=True, memory=True, roam_e=0.06, num_envs=64)
 
 

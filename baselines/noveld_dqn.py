@@ -49,7 +49,7 @@ class Args(RunArgs):
     """Pretrain an agent with NovelD, without the game's reward. With --env housekeep, some defaults differ."""
 
     # The reward
-    bonus_scale: PositiveFloat = 0.03  # the bonus is multiplied by this
+    bonus_scale: PositiveFloat = 0.003  # the bonus is multiplied by this
     bonus_learning_rate: PositiveFloat = 3e-2  # Adam's step size for the bonus networks
     language: bool = True  # add the same bonus on the embeddings of the state's and the transition's caption
     language_weight: PositiveFloat = 50.0  # its weight, against 1 for the bonus on the observation

@@ -65,7 +65,7 @@ def test_an_exported_agent_is_small_and_can_be_watched_and_guide(make_args, tmp_
     enjoy.main(enjoy.Args(Path("agent.pt"), eval_episodes=2))
     assert f"{summary['achievements_per_episode']:.2f} achievements" in capsys.readouterr().out
     with imageio.get_reader("video.mp4") as video:
-        assert video.get_data(20).shape == (288, 640, 3)
+        assert video.get_data(20).shape == (288, 800, 3)
     tuning = make_args("tuned", script=finetune, checkpoint="agent.pt", hidden_size=256, total_timesteps=8)
     assert finetune.main(tuning)["identity"]["guide"]["steps"] == 400
     Path("agent.pt").replace(Path(args.run_dir, "checkpoint.pt"))

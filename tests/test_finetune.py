@@ -61,6 +61,7 @@ def perform(envs, *names):
     return steps
 
 
+PICKAXE = [*TABLE, "chop tree", "make wood pickaxe", "mine stone"]
 TWO_PLANTS = ["chop grass", "chop grass", "place plant"]
 
 
@@ -75,6 +76,8 @@ TWO_PLANTS = ["chop grass", "chop grass", "place plant"]
             [*TABLE, "chop tree", "make wood pickaxe", "mine stone"],
             [*TABLE, "chop tree", "make wood sword", "mine stone"],
         ),
+        ("make-stone-pickaxe", [*PICKAXE, "chop tree", "make stone pickaxe"], [*PICKAXE, "chop tree"]),
+        ("mine-iron", [*PICKAXE, "chop tree", "make stone pickaxe", "mine iron"], [*PICKAXE, "mine stone"]),
         ("deforestation", ["chop tree"] * 5, ["chop tree"] * 4),
         ("plant-row", [*TWO_PLANTS, "step [-1, 0]", "place plant"], [*TWO_PLANTS, "turn [1, 0]", "place plant"]),
         ("gardening", ["chop grass", "chop tree", "place plant"], ["chop tree", "chop grass", "place plant"]),
@@ -91,7 +94,7 @@ def test_only_finishing_a_task_is_rewarded(task, success, near_miss):
 def test_the_game_pays_each_achievement_once():
     steps = perform(make_task("game"), "chop tree", *TABLE)
     assert [step[1][0] for step in steps] == [1, 0, 1]
-    assert "chop tree" not in steps[-1][4]["subgoals"][0] and "drink water" in steps[-1][4]["subgoals"][0]
+    assert "chop tree" not in steps[-1][4]["task_goals"][0] and "drink water" in steps[-1][4]["task_goals"][0]
 
 
 def test_rearranging_pays_the_true_reward(home_file):
@@ -155,7 +158,7 @@ def test_the_guide_stays_frozen_and_a_resumed_run_needs_no_other_file(pretrain, 
     source = pretrain(obs="pixels", actions="stock")
     whole = parse("whole", checkpoint=source)
     pieces = parse("pieces", checkpoint=f"{source}/checkpoint.pt", total_timesteps=200)
-    assert (whole.obs, whole.actions, whole.hidden_size) == ("pixels", "stock", 32)
+    assert (whole.obs, whole.actions, whole.hidden_size) == ("pixels", "stock", 256)
     assert [step for step, _ in finetune.main(whole)["evaluations"]] == [200, 400]
     guide, expected = read_checkpoint(whole.run_dir)["guide"], read_checkpoint(source)["target_network"]
     assert all(torch.equal(tensor, expected[name]) for name, tensor in guide["target_network"].items())
@@ -229,8 +232,8 @@ def test_direct_training_changes_only_the_chosen_layers(pretrain, parse, layers,
     finetune.main(args := parse(checkpoint=pretrain(), mode="direct", layers=layers, total_timesteps=200))
     before, after = read_checkpoint(args.checkpoint)["target_network"], read_checkpoint(args.run_dir)["q_network"]
     changed = {name.rpartition(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert changed == set(trained.split()) and args.learning_rate == 2e-5
-    assert all(torch.allclose(before[name], after[name], atol=1e-3) for name in before)
+    assert changed == set(trained.split()) and args.learning_rate == 2e-4
+    assert all(torch.allclose(before[name], after[name], atol=1e-2) for name in before)
 
 
 @pytest.mark.parametrize(("mode", "waits"), [("guided", True), ("scratch", False)])
@@ -245,6 +248,34 @@ def test_an_ellm_guide_in_crafter_is_shown_the_subgoal(pretrain, parse):
     obs, info = envs.reset(seed=0)
     guide = finetune.load_pretrained_policy(read_checkpoint(args.checkpoint), None, finetune.Agent(args, envs, {}))
     assert guide(obs, info).goals[0] == {"attack cow": 1}
+
+
+def test_in_the_game_an_ellm_agent_keeps_its_own_goals_in_every_episode(pretrain, parse, goals_file):
+    goals_file.write_text('{"You see grass.": {"chop grass": 1}, "You face tree.": {"chop tree": 1}}')
+    source = pretrain(repeats=0)
+    args = parse(checkpoint=source, mode="direct", num_envs=1)
+    envs = finetune.make_envs(args, 1)
+    envs.reset(seed=0)
+    learner = finetune.Agent(args, envs, read_checkpoint(source))
+    for _ in range(2):
+        envs.reset(seed=0)
+        set_faced_cell(envs.games[0], "tree")
+        assert "chop tree" in learner(*envs.get_observation()).goals[0]
+        obs, *_, info = step_by_name(envs, "chop tree")
+        set_faced_cell(envs.games[0], "tree")
+        assert learner(*envs.get_observation()).goals == [{"chop grass": 1}]
+
+
+def test_half_of_a_batch_is_drawn_from_the_steps_before_a_single_reward():
+    """The buffer has wrapped around, and its one reward is in environment 2."""
+    args = finetune.Args(num_envs=4, buffer_size=8000, batch_size=1000, n_step=1)
+    buffer = finetune.ReplayBuffer(args, np.zeros((4, 2), int), 1)
+    for iteration in range(3000):
+        rewards = np.array([0, 0, iteration == 2500, 0]) - 0.005
+        buffer.add([[iteration, index] for index in range(4)], 0, 0, rewards, False, False)
+    iterations, indices = buffer.sample().inputs.obs[:500].T
+    assert set(indices) == {2} and iterations.max() == 2500
+    assert np.mean(2500 - iterations) == pytest.approx(finetune.MEAN_LAG, abs=5)
 
 
 def test_bad_input_is_refused(pretrain, make_args):

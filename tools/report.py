@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import html
 import json
+import math
 import re
 import sys
 import tempfile
@@ -272,8 +273,10 @@ def plot_learning_curves(arms: Arms, key: str, out: Path) -> str:
     """A panel for each task. A guide helps in training, so a downstream task shows its evaluations instead."""
     tasks, cycle = group_by_task(arms), (rcsetup.cycler(linestyle=["-", "--", ":"]) * rcParams["axes.prop_cycle"])()
     styles: dict[str, Any] = collections.defaultdict(lambda: next(cycle))
-    columns, rows = min(len(tasks), 2), (len(tasks) + 1) // 2
-    figure = Figure(figsize=(8, 2.2 + 2 * rows + 0.22 * max(map(len, tasks.values()))), layout="constrained")
+    columns = min(len(tasks), 2 if len(tasks) <= 4 else 5)
+    rows = math.ceil(len(tasks) / columns)
+    height = 2.2 + 2 * rows + 0.22 * max(map(len, tasks.values()))
+    figure = Figure(figsize=(max(8, 2.6 * columns), height), layout="constrained")
     for i, (task, panel) in enumerate(tasks.items(), 1):
         axes, evaluated = figure.add_subplot(rows, columns, i), False
         for label, runs in panel.items():
@@ -285,7 +288,11 @@ def plot_learning_curves(arms: Arms, key: str, out: Path) -> str:
                 axes.fill_between(
                     steps, *compute_interval(curves), color=styles[label]["color"], alpha=0.2, linewidth=0
                 )
-        axes.set(xlabel="steps", ylabel=f"{key.replace('_', ' ')}, in {'evaluation' if evaluated else 'training'}")
+            elif evaluated:  # it ended before its first evaluation, as a pretrained agent that is only measured does
+                result = np.mean([run["summary"][key] for run in runs])
+                axes.axhline(result, label=f"{label} (seeds: {len(runs)})", **styles[label] | {"linestyle": ":"})
+        ylabel = f"{key.replace('_', ' ')}, in {'evaluation' if evaluated else 'training'}"
+        axes.set(xlabel="steps", ylabel=ylabel if i % columns == 1 % columns else "")
         axes.set(ylim=(-0.03, 1.03) if key == "success_rate" else (0, None))
         axes.set_title(task, fontsize=10, parse_math=False)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -12,10 +12,10 @@ UNKNOWN_CODE = "format-1"  # which recorded no hash
 RELEASED_SCRIPTS = {
     "ellm_dqn_crafter": "50578031 b2069238",
     "ellm_dqn_housekeep": "18a0a45c 1e306082",
-    "finetune_guided": "5136b156 0b85827c 47f54420",
+    "finetune_guided": "5136b156 0b85827c ad88a4bf",
     "rnd_dqn": "5d4b5066 d1d47317 0d4e03d8",
     "apt_dqn": "9bc7c1ce b70b88cd 652c8064",
-    "noveld_dqn": "2fa9d95c 5f3afc26 86473c9d",
+    "noveld_dqn": "2fa9d95c 5f3afc26 ccb45701",
     "ellm_learned_captioner": "d3ee7c5f 9629019d",
     "ellm_paper_dqn": "896da64e",
     "ellm_goal_renewal": "50578031 7e03dfa9",
