@@ -95,6 +95,8 @@ class GoalSource:
         for pair in OPPOSITE_PARTICLES:
             if missing_words.intersection(pair) and other_words.intersection(pair):
                 return 0.0
+        if not other_words:  # the goal only says more, as "use the key to unlock the door" does
+            return 1.0
 
         def compute_coverage(word: str) -> float:
             cosines = [is_inflection(word, other) or self.compute_similarity(word, other) for other in other_words]
@@ -111,10 +113,11 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         caption_transition: maps (obs, action, next_obs) to a sentence, or to None if nothing happened.
         goal_source: without one, every caption is its own goal, which is the novelty control.
         threshold: the least cosine between a goal and a caption that matches it.
-        reward_scale: the bonus is the cosine times this, before it decays.
+        reward_scale: the bonus is the cosine times this, before it decays. It must be small beside the task's reward,
+            or wrong goals can capture the policy before it has found that reward.
         word_threshold: the least word similarity of a match. With 0, only the cosine decides, as in the paper.
-        decay: the bonus is divided by n ** decay in the n-th episode that earns it. Without that, an agent can prefer
-            its bonuses to finishing the task, which would end them.
+        decay: a caption's bonus is multiplied by this after each episode that earns it, so that only the task's
+            reward remains. With 1, an agent can prefer its bonuses to finishing the task, which would end them.
         goal_input: add the embedding of the remaining goals to the observation, under the key "goals".
     """
 
@@ -125,17 +128,17 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         caption_transition: Callable[[Any, Any, Any], str | None],
         goal_source: GoalSource | None,
         threshold: float = 0.7,
-        reward_scale: float = 0.5,
+        reward_scale: float = 0.05,
         word_threshold: float = 0.6,
-        decay: float = 0.5,
+        decay: float = 0.95,
         goal_input: bool = False,
     ) -> None:
         # With its arguments on record, `gym.make(env.spec)` can build the wrapper again.
         arguments = {name: value for name, value in locals().items() if name not in ("self", "env")}
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
         gym.Wrapper.__init__(self, env)
-        if not (0 <= threshold <= 1 and 0 <= word_threshold <= 1 and reward_scale >= 0 and decay >= 0):
-            raise ValueError("threshold and word_threshold must be from 0 to 1, and reward_scale and decay at least 0")
+        if not (all(0 <= value <= 1 for value in (threshold, word_threshold, decay)) and reward_scale >= 0):
+            raise ValueError("threshold, word_threshold and decay must be from 0 to 1, and reward_scale at least 0")
 
         self.caption_state = caption_state
         self.caption_transition = caption_transition
@@ -202,8 +205,8 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
                     matched_goal, cosine = goal, self.match_goal(goal, caption)
             if matched_goal:
                 self.achieved_captions.add(caption)
+                bonus = self.reward_scale * cosine * self.decay ** self.episode_counts[caption]
                 self.episode_counts[caption] += 1
-                bonus = self.reward_scale * cosine / self.episode_counts[caption] ** self.decay
 
         next_obs, goal_info = self.observe(next_obs)
         goal_info |= dict(transition_caption=caption, matched_goal=matched_goal, intrinsic_reward=cosine, bonus=bonus)

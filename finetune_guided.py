@@ -531,7 +531,7 @@ class Agent(Stateful):
         facts = get_facts(envs.get_observation()[1], envs.subjects)
         phrases = PHRASES
         if args.task == "rearrange":
-            phrases = list_phrases(envs.objects, envs.places).flat
+            phrases = list_phrases(envs.objects, envs.places).flat  # type: ignore[assignment]
             self.memory = EpisodeMemory(envs, args.memory)
         self.caption_encoder = TextProjection(encoder, facts)
         self.phrase_encoder = TextProjection(encoder, phrases)

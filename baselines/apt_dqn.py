@@ -225,7 +225,7 @@ class Bonus(nn.Module):
         next_features = self.encoder(self.input_statistics.normalize(next_states))
         with torch.no_grad():
             distances = torch.cdist(next_features, self.particles)
-            self.particles = torch.vstack([next_features, self.particles])[: self.args.particles]
+            self.particles[:] = torch.vstack([next_features, self.particles])[: self.args.particles]
         rewards = distances.topk(self.args.neighbours, largest=False).values.mean(1).log1p()
         self.reward_statistics.update(rewards)
 

@@ -162,7 +162,7 @@ def generate_goals(llm: LanguageModel, situations: list) -> dict:
     return {text: dict.fromkeys(parse_list(replies[text]), 1.0) for text in situations}
 
 
-def suggest_goals(agent: "Agent", captions: list[Caption], info: Info) -> list:
+def suggest_goals(agent: "Agent", captions: list, info: Info) -> list:
     """The goals of each state. `agent.scores` holds the model's answers, so a situation is asked about only once."""
     args = agent.args
     if args.goals == "oracle":  # the only use of the game's ground truth
@@ -224,7 +224,7 @@ class FrameStack(EpisodeState):
         self.frames = np.zeros((num_envs, STACK_SIZE, 64, 64), np.uint8)
 
     def push(self, obs: ndarray, info: Info) -> ndarray:
-        newest = np.uint8(obs.mean(3))[:, None]  # grey
+        newest = obs.mean(3).astype(np.uint8)[:, None]  # grey
         is_first = info["step"] == 0
         self.frames[is_first] = newest[is_first]
         self.frames = np.hstack([self.frames[:, 1:], newest])
@@ -427,7 +427,7 @@ def main(args: Args) -> dict:
             replay_buffer.add(inputs.frames[:, -1], inputs.text, actions, rewards, terminations, truncations)
 
             # 5. Learn with DQN.
-            charts = {"charts/epsilon": epsilon}
+            charts: dict = {"charts/epsilon": epsilon}
             if replay_buffer.holds_more_than(args.learning_starts):
                 for _ in range(run.count_period_crossings(args.train_frequency)):
                     batch = replay_buffer.sample()

@@ -25,19 +25,6 @@ OBJECTS = ("bread", "water", "book", "door", "candle", "guitar", "shirt", "ball"
 VERBS = ("eat", "drink", "read", "open", "light", "play", "wear", "throw")  # each object's own, in the same order
 MOVE_ON = len(VERBS)  # the last action
 TASK_SIZE = 4  # the task is to give each of the first objects its own verb
-PROMPT = """You advise a person who explores a room. Reply with two short things to do, one per line.
-
-You face the chair.
-- sit on the chair
-- move the chair
-
-You face the plate.
-- wash the plate
-- dry the plate
-
-You face the bell.
-- ring the bell
-- polish the bell"""
 
 
 class Room(gym.Env):
@@ -69,7 +56,7 @@ def get_faced_object(obs: np.ndarray) -> str:
 
 
 def caption_state(obs: np.ndarray) -> list[str]:
-    return [f"You face the {get_faced_object(obs)}."]
+    return [f"You see the {get_faced_object(obs)}."]
 
 
 def caption_transition(obs: np.ndarray, action: int, next_obs: np.ndarray) -> str | None:
@@ -90,8 +77,9 @@ class Args(example.Args):
 
 def main(args: Args) -> dict[str, Any]:
     require_defaults(args, "env_id capture_video", "is an option of ellm_ppo_minigrid.py")
-    definitions = dict(caption_state=caption_state, caption_transition=caption_transition, make_env=make_env)
-    with mock.patch.multiple(example, PROMPT=PROMPT, **definitions):  # type: ignore[call-overload]
+    with mock.patch.multiple(
+        example, caption_state=caption_state, caption_transition=caption_transition, make_env=make_env
+    ):
         return example.main(args)
 
 

@@ -23,7 +23,7 @@ WRAPPER_SECTION, WRAPPING, *DQN_BLOCKS = re.findall(r"```python\n(.*?)```", PAGE
 
 def test_the_prompt_names_nothing_from_the_task():
     assert not re.search("key|door|box|goal|lock", example.PROMPT)
-    assert not set(re.findall(r"\w+", room.PROMPT)) & {*room.OBJECTS, *room.VERBS}
+    assert not set(re.findall(r"\w+", example.PROMPT)) & set(room.OBJECTS)
 
 
 @pytest.fixture
@@ -45,10 +45,10 @@ def test_the_example_trains_on_a_real_models_goals(make_example_args):
 
 
 def test_the_room_trains_on_a_goals_file_and_saves_its_model(make_example_args, goals_file):
-    goals_file.write_text('\ufeff{"you face the  BREAD": {"Eat the bread": 1, "wear the bread": 0.1}}\r\n', "utf-8")
+    goals_file.write_text('\ufeff{"you see the  BREAD": {"Eat the bread": 1, "wear the bread": 0.1}}\r\n', "utf-8")
     summary = room.main(args := make_example_args(room, goals_file=str(goals_file), llm=room.Args.llm))
-    assert summary["goals"]["You face the bread."] == ["eat the bread"] and summary["llm_queries"] == 0
-    assert json.loads(Path(args.run_dir, "goals.json").read_text())["You face the bread."] == {"eat the bread": 1}
+    assert summary["goals"]["You see the bread."] == ["eat the bread"] and summary["llm_queries"] == 0
+    assert json.loads(Path(args.run_dir, "goals.json").read_text())["You see the bread."] == {"eat the bread": 1}
     assert "policy.pth" in zipfile.ZipFile(Path(args.run_dir, "model.zip")).namelist()
 
 

@@ -25,7 +25,8 @@ ROUTE = [Actions.pickup, Actions.drop, Actions.pickup, Actions.right, Actions.to
 MATCHING_PAIRS = """eat the bread | eat the bread; eat the bread | You ate the bread.; chop tree | cut down the tree;
     chop tree | You chopped a tree.; pick up the key | You picked up a yellow key.; drink some water | drink the water;
     read the book | You read the old book.; light the candle | You lit the candle.; throw the ball | toss the ball;
-    go through the door | walk through the door; mine stone | You mined some stone."""
+    go through the door | walk through the door; mine stone | You mined some stone.;
+    use the key to unlock the door | unlock the door"""
 OTHER_PAIRS = """eat the bread | read the bread; light the candle | read the candle; drink the water | throw the water;
     read the book | eat the book; open the door | close the door; pick up the key | drop the key;
     pick up the key | pick up the ball; pick up the red ball | pick up the blue ball; chop tree | chop plant;
@@ -51,7 +52,7 @@ def encoder(cache_dir):
 @pytest.fixture
 def goal_source(encoder):
     replies = {"You see a key.": "Sure:\n1. **Pick up the key.**\n2. sing", "You see a locked door.": "unlock door"}
-    return GoalSource(example.PROMPT, ScriptedModel(replies | {"You face the bread.": "- eat the bread"}), encoder)
+    return GoalSource(example.PROMPT, ScriptedModel(replies | {"You see the bread.": "- eat the bread"}), encoder)
 
 
 def make_door_env(goal_source, view_size=7, **options):
@@ -74,7 +75,7 @@ def play_route(env):
 
 @pytest.mark.parametrize("view_size", [5, 7, 9])
 def test_a_goal_is_rewarded_once_per_episode(goal_source, view_size):
-    env = make_door_env(goal_source, view_size, reward_scale=0.5, decay=0)
+    env = make_door_env(goal_source, view_size, reward_scale=0.5, decay=1)
     for _ in range(2):
         rewards, infos = play_route(env)
         assert [info["transition_caption"] for info in infos] == [
@@ -98,7 +99,7 @@ def test_novelty_rewards_every_new_caption_and_the_bonus_decays_over_episodes():
     for episode_number in 1, 2, 3:
         rewards, infos = play_route(env)
         assert [info["intrinsic_reward"] for info in infos] == [1, 1, 0, 0, 1, 1]
-        assert rewards == pytest.approx(np.array([1, 1, 0, 0, 1, 1]) * 0.5 / episode_number**0.5)
+        assert rewards == pytest.approx(np.array([1, 1, 0, 0, 1, 1]) * 0.5**episode_number)
 
 
 @pytest.mark.parametrize(("pairs", "expected"), [(MATCHING_PAIRS, True), (OTHER_PAIRS, False)], ids=["same", "other"])
@@ -151,8 +152,8 @@ def test_the_spec_builds_the_same_environment(goal_source):
 def cached_source(encoder, cache_dir, tmp_path):
     """A real `LanguageModel`, whose one answer is in the cache, so that a copy of it loads no model."""
     llm = LanguageModel(str(tmp_path), cache_dir=str(cache_dir))
-    source = GoalSource(room.PROMPT, llm, encoder)
-    question = [[*source.messages, {"role": "user", "content": "You face the bread."}], 32]
+    source = GoalSource(example.PROMPT, llm, encoder)
+    question = [[*source.messages, {"role": "user", "content": "You see the bread."}], 32]
     llm.cache.put(llm.get_key(question), "- eat the bread")
     encoder.embed_text("eat the bread")
     return source

@@ -14,10 +14,10 @@ RELEASED_SCRIPTS = {
     "ellm_dqn_housekeep": "18a0a45c 1e306082",
     "finetune_guided": "5136b156 0b85827c ad88a4bf",
     "rnd_dqn": "5d4b5066 d1d47317 0d4e03d8",
-    "apt_dqn": "9bc7c1ce b70b88cd 652c8064",
+    "apt_dqn": "9bc7c1ce b70b88cd 5b29ade8",
     "noveld_dqn": "2fa9d95c 5f3afc26 ccb45701",
     "ellm_learned_captioner": "d3ee7c5f 9629019d",
-    "ellm_paper_dqn": "896da64e",
+    "ellm_paper_dqn": "4c9e98e3",
     "ellm_goal_renewal": "50578031 7e03dfa9",
     "ellm_blind_spots": "50578031 74947c5f",
 }
