@@ -7,7 +7,6 @@ A language model is asked what to do about each sentence of the state's caption.
 caption of what it just did matches a goal that it has not yet achieved in this episode.
 """
 
-import collections
 import contextlib
 import copy
 import multiprocessing
@@ -113,11 +112,10 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         caption_transition: maps (obs, action, next_obs) to a sentence, or to None if nothing happened.
         goal_source: without one, every caption is its own goal, which is the novelty control.
         threshold: the least cosine between a goal and a caption that matches it.
-        reward_scale: the bonus is the cosine times this, before it decays. It must be small beside the task's reward,
-            or wrong goals can capture the policy before it has found that reward.
+        reward_scale: the bonus is at most the cosine times this.
         word_threshold: the least word similarity of a match. With 0, only the cosine decides, as in the paper.
-        decay: a caption's bonus is multiplied by this after each episode that earns it, so that only the task's
-            reward remains. With 1, an agent can prefer its bonuses to finishing the task, which would end them.
+        horizon: after an episode of fewer steps, bonuses shrink in proportion. In short episodes they would outweigh
+            the task's reward, and teach the agent not to finish, which ends them. With 1 they are constant.
         goal_input: add the embedding of the remaining goals to the observation, under the key "goals".
     """
 
@@ -128,17 +126,19 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         caption_transition: Callable[[Any, Any, Any], str | None],
         goal_source: GoalSource | None,
         threshold: float = 0.7,
-        reward_scale: float = 0.05,
+        reward_scale: float = 0.5,
         word_threshold: float = 0.6,
-        decay: float = 0.95,
+        horizon: int = 1000,
         goal_input: bool = False,
     ) -> None:
         # With its arguments on record, `gym.make(env.spec)` can build the wrapper again.
         arguments = {name: value for name, value in locals().items() if name not in ("self", "env")}
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
         gym.Wrapper.__init__(self, env)
-        if not (all(0 <= value <= 1 for value in (threshold, word_threshold, decay)) and reward_scale >= 0):
-            raise ValueError("threshold, word_threshold and decay must be from 0 to 1, and reward_scale at least 0")
+        if not (0 <= threshold <= 1 and 0 <= word_threshold <= 1):
+            raise ValueError(f"threshold and word_threshold must be from 0 to 1, not {threshold} and {word_threshold}")
+        if not (reward_scale >= 0 and horizon >= 1):
+            raise ValueError("reward_scale must be at least 0, and horizon at least 1")
 
         self.caption_state = caption_state
         self.caption_transition = caption_transition
@@ -146,11 +146,12 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self.threshold = threshold
         self.word_threshold = word_threshold
         self.reward_scale = reward_scale
-        self.decay = decay
+        self.horizon = horizon
         self.goal_input = goal_input
         self.matches: dict[tuple[str, str], float] = {}  # the results of `match_goal`
         self.achieved_captions: set[str] = set()  # those that earned a bonus in this episode
-        self.episode_counts: collections.Counter = collections.Counter()  # the episodes in which each caption did
+        self.step_count = 0  # of this episode
+        self.bonus_factor = 1.0  # from the last episode's length
 
         if goal_input:
             if not goal_source:
@@ -191,12 +192,14 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**options)
         self.achieved_captions.clear()
+        self.step_count = 0
         obs, goal_info = self.observe(obs)
         return obs, info | goal_info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """4. Caption the transition, and compare it with the goals from before the step."""
         next_obs, task_reward, terminated, truncated, info = self.env.step(action)
+        self.step_count += 1
         caption = self.caption_transition(self.obs, action, next_obs)
         matched_goal, cosine, bonus = None, 0.0, 0.0
         if caption and caption not in self.achieved_captions:
@@ -205,8 +208,9 @@ class EllmReward(gym.Wrapper, gym.utils.RecordConstructorArgs):
                     matched_goal, cosine = goal, self.match_goal(goal, caption)
             if matched_goal:
                 self.achieved_captions.add(caption)
-                bonus = self.reward_scale * cosine * self.decay ** self.episode_counts[caption]
-                self.episode_counts[caption] += 1
+                bonus = self.reward_scale * self.bonus_factor * cosine
+        if terminated or truncated:
+            self.bonus_factor = min(self.step_count / self.horizon, 1)
 
         next_obs, goal_info = self.observe(next_obs)
         goal_info |= dict(transition_caption=caption, matched_goal=matched_goal, intrinsic_reward=cosine, bonus=bonus)

@@ -46,8 +46,8 @@ class Args:
     encoder: str = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder's name or directory
     threshold: Fraction = 0.7  # a transition's caption matches a goal only if their cosine is at least this
     word_threshold: Fraction = 0.6  # and only if it covers each word of the goal this well (0: off)
-    reward_scale: NonNegativeFloat = 0.05  # the added reward is multiplied by this
-    decay: Fraction = 0.95  # and by this for each earlier episode that earned it (1: off)
+    reward_scale: NonNegativeFloat = 0.5  # the added reward is multiplied by this
+    horizon: PositiveInt = 1000  # after an episode of fewer steps, the added reward shrinks in proportion (1: off)
     cache_dir: str = "~/.cache/ellm"  # where the models' answers are kept between runs
 
     env_id: str = "MiniGrid-DoorKey-8x8-v0"  # the task
@@ -179,7 +179,7 @@ def main(args: Args) -> dict[str, Any]:
 
     def add_reward(env: gym.Env) -> gym.Env:
         source = goal_source if args.goals == "llm" else None
-        settings = args.threshold, args.reward_scale, args.word_threshold, args.decay
+        settings = args.threshold, args.reward_scale, args.word_threshold, args.horizon
         return EllmReward(env, caption_state, caption_transition, source, *settings)
 
     envs = DummyVecEnv([lambda: make_env(args, None if args.goals == "none" else add_reward)] * args.num_envs)

@@ -75,7 +75,7 @@ def play_route(env):
 
 @pytest.mark.parametrize("view_size", [5, 7, 9])
 def test_a_goal_is_rewarded_once_per_episode(goal_source, view_size):
-    env = make_door_env(goal_source, view_size, reward_scale=0.5, decay=1)
+    env = make_door_env(goal_source, view_size, reward_scale=0.5)
     for _ in range(2):
         rewards, infos = play_route(env)
         assert [info["transition_caption"] for info in infos] == [
@@ -94,12 +94,18 @@ def test_the_whole_grid_is_refused_as_a_view():
         EllmReward(env, example.caption_state, example.caption_transition, None).reset()
 
 
-def test_novelty_rewards_every_new_caption_and_the_bonus_decays_over_episodes():
-    env = make_door_env(None, reward_scale=0.5, decay=0.5)
-    for episode_number in 1, 2, 3:
-        rewards, infos = play_route(env)
-        assert [info["intrinsic_reward"] for info in infos] == [1, 1, 0, 0, 1, 1]
-        assert rewards == pytest.approx(np.array([1, 1, 0, 0, 1, 1]) * 0.5**episode_number)
+def test_novelty_rewards_every_new_caption():
+    assert play_route(make_door_env(None))[0] == (0.5, 0.5, 0, 0, 0.5, 0.5)
+
+
+def test_the_bonus_shrinks_after_an_episode_that_is_shorter_than_the_horizon():
+    env, bonuses = make_room(None, reward_scale=2, horizon=20), []
+    solution = [0, room.MOVE_ON, 1, room.MOVE_ON, 2, room.MOVE_ON, 3]
+    for actions in solution, [0] * 30 + solution, solution:
+        env.reset()
+        infos = [env.step(action)[4] for action in actions]
+        bonuses.append((infos[0]["intrinsic_reward"], infos[0]["bonus"]))
+    assert bonuses == [(1, 2), (1, 2 * 7 / 20), (1, 2)]
 
 
 @pytest.mark.parametrize(("pairs", "expected"), [(MATCHING_PAIRS, True), (OTHER_PAIRS, False)], ids=["same", "other"])
