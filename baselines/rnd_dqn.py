@@ -49,11 +49,11 @@ class Args(RunArgs):
     """Pretrain an agent with RND, without the game's reward. With --env housekeep, some defaults differ."""
 
     # The reward
-    bonus_scale: PositiveFloat = 0.03  # the bonus is multiplied by this
+    bonus_scale: PositiveFloat = 0.003  # the bonus is multiplied by this
     bonus_learning_rate: PositiveFloat = 3e-2  # Adam's step size for the bonus networks
     language: bool = True  # add the same bonus on the embeddings of the state's and the transition's caption
     language_weight: PositiveFloat = 50.0  # its weight, against 1 for the bonus on the observation
-    idle_cost: Fraction = 0.003  # the cost of an action that is no move and has no effect
+    idle_cost: Fraction = 0.1  # the cost of an action that is no move and has no effect
 
     # The policy's inputs
     encoder: NameOrPath[str] = "sentence-transformers/paraphrase-MiniLM-L3-v2"  # the sentence encoder

@@ -13,7 +13,7 @@ RELEASED_SCRIPTS = {
     "ellm_dqn_crafter": "50578031 b2069238",
     "ellm_dqn_housekeep": "18a0a45c 1e306082",
     "finetune_guided": "5136b156 0b85827c 9bc31671",
-    "rnd_dqn": "5d4b5066 d1d47317 0d4e03d8",
+    "rnd_dqn": "5d4b5066 d1d47317 929a1072",
     "apt_dqn": "9bc7c1ce b70b88cd 5b29ade8",
     "noveld_dqn": "2fa9d95c 5f3afc26 ccb45701",
     "ellm_learned_captioner": "d3ee7c5f 9629019d",
