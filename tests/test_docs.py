@@ -1,5 +1,6 @@
 """The commands, files, names and links that the docs show."""
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -32,7 +33,7 @@ def test_a_documented_command_is_accepted(name, flags):
     script = importlib.import_module(name)
     args = tyro.cli(script.Args, args=shlex.split(flags))  # it exits on a bad flag, and so do the checks
     if hasattr(script, "load_policy"):
-        validate_args(args)
+        validate_args(dataclasses.replace(args, device="cpu"))
     if hasattr(script, "check_args"):
         script.check_args(args)
 

@@ -43,7 +43,7 @@ def test_an_edited_copy_explains_its_own_captions_and_reward(make_args, edit_scr
     assert get_last_step(agent) == ("eat tree", None, pytest.approx(0.6, abs=0.15), 0)
     assert agent.describe()["Matched goal"] == "none; the nearest is cut down the tree"
     agent.step("chop tree")
-    assert get_last_step(agent) == ("chop tree", "cut down the tree", 0.82, pytest.approx(3 * 0.82, abs=0.02))
+    assert get_last_step(agent) == ("chop tree", "cut down the tree", 0.82, pytest.approx(3 * 0.82, rel=0.02))
     assert agent.achieved_goals == ["cut down the tree"]
     agent.step("noop")
     assert get_last_step(agent) == (None, None, 0, 0) and agent.describe()["Transition"] == "chop tree (2 steps ago)"

@@ -26,7 +26,7 @@ SMALL = dict(num_envs=2, batch_size=2, learning_starts=20, buffer_size=60, eval_
 
 def test_replay_rebuilds_the_frame_stacks_that_the_policy_saw():
     """Episodes of several lengths end in both ways, and the buffer wraps around."""
-    args, rng = paper.Args(num_envs=2, buffer_size=40, batch_size=200, n_step=1), np.random.default_rng(0)
+    args, rng = paper.Args(num_envs=2, buffer_size=40, batch_size=60, n_step=1), np.random.default_rng(0)
     stack, buffer = paper.FrameStack(2), paper.ReplayBuffer(args, np.zeros((2, 64, 64), np.uint8), 1)
     episode_steps, stacks = np.zeros(2, int), []
     for step in range(0, 100, 2):

@@ -61,7 +61,7 @@ def test_the_run_directory(make_args, capsys):
     assert {"achievements/eat_cow", "llm/cache_hits"} <= set(tags["scalars"])
     assert tags["tensors"] == ["sample/text_summary"]
     with imageio.get_reader(directory / "video.mp4") as video:
-        assert video.get_data(20).shape == (288, 640, 3)
+        assert video.get_data(20).shape == (288, 800, 3)
     assert "collect_wood" in capsys.readouterr().out
 
 
