@@ -624,9 +624,8 @@ def main(args: Args) -> dict:
         )
 
         while run.is_training():
-            # As in the paper, a guided agent's learning and schedules start at its first reward. Addition: they
-            # advance by at most 10,000 steps for each reward, so the guide stays for as long as rewards are rare.
-            step = progress.count_schedule_steps(run.global_step) if guide else run.global_step
+            # As in the paper, a guided agent's learning and schedules start at its first reward.
+            step = progress.count_steps_since_reward(run.global_step) if guide else run.global_step
             epsilon, decay = compute_schedules(args, step)
             with torch.no_grad():
                 inputs = agent.observe(obs, info)[2]

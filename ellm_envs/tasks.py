@@ -13,7 +13,6 @@ from ellm_envs.vector import Info, SimulatorWrapper
 from ellm_utils.state import Stateful, cache_method
 
 SKILLS = ("sleep", *(pair for pair in RULES if pair not in SAME_ACTION))
-STEPS_PER_REWARD = 10_000  # the most that one reward advances a guided agent's schedules
 
 
 @dataclasses.dataclass
@@ -31,21 +30,19 @@ def has_adjacent_plants(envs: Any, index: int) -> bool:
 
 
 class TaskProgress(Stateful):
-    """When a run first earned a reward, how many it has earned, and its evaluations as [step, success rate]."""
+    """When a run first earned a reward, and its evaluations as [step, success rate]."""
 
     def __init__(self) -> None:
         self.first_reward_step = 0
-        self.reward_count = 0
         self.evaluations: list[list[float]] = []
 
     def record_rewards(self, rewards: np.ndarray, step: int) -> None:
-        self.reward_count += int((rewards > 0).sum())
-        if self.reward_count and not self.first_reward_step:
+        if not self.first_reward_step and rewards.max() > 0:
             self.first_reward_step = step
 
-    def count_schedule_steps(self, step: int) -> int:
-        """The steps from the first reward to `step`, but at most STEPS_PER_REWARD for each reward so far."""
-        return min(step - self.first_reward_step, STEPS_PER_REWARD * self.reward_count)
+    def count_steps_since_reward(self, step: int) -> int:
+        """The steps from the first reward to `step`, or 0 if there has been none."""
+        return step - self.first_reward_step if self.first_reward_step else 0
 
     def summarize(self, task_name: str, results: dict[str, Any]) -> dict[str, Any]:
         """The final evaluation's `results`, with the earlier evaluations."""

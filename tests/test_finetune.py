@@ -242,14 +242,6 @@ def test_only_a_guided_agent_waits_for_the_first_reward(pretrain, parse, mode, w
     assert (not read_checkpoint(args.run_dir)["optimizer"]["state"]) == waits
 
 
-def test_a_guided_agents_schedules_wait_while_rewards_are_rare():
-    progress, steps = finetune.TaskProgress(), []
-    for step, rewards in (5000, [0, 0]), (8000, [1, 0]), (9000, [0, 0]), (90_000, [0, 0]), (95_000, [1, 1]):
-        progress.record_rewards(np.array(rewards), step)
-        steps.append(progress.count_schedule_steps(step))
-    assert steps == [0, 0, 1000, 10_000, 30_000]
-
-
 def test_an_ellm_guide_in_crafter_is_shown_the_subgoal(pretrain, parse):
     args = parse(checkpoint=pretrain(), task="attack-cow", num_envs=1)
     envs = finetune.make_envs(args, 1)

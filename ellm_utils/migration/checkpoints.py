@@ -79,8 +79,6 @@ def migrate_format_2(old: Data) -> Data:
     if "task" in args:  # the game's subgoals replaced a pretrained agent's own goals
         for key in "args", "settings":
             new[key] = new[key] | {"own_goals": args["task"] != "game"}
-    if new.get("task_progress", {}).get("first_reward_step"):  # rewards were not counted, and held up no schedule
-        new["task_progress"] = new["task_progress"] | {"reward_count": step}
     if "envs" in new:
         new["envs"] = new["envs"] | new.pop("task", {})
 

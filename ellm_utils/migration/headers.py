@@ -12,7 +12,7 @@ UNKNOWN_CODE = "format-1"  # which recorded no hash
 RELEASED_SCRIPTS = {
     "ellm_dqn_crafter": "50578031 b2069238",
     "ellm_dqn_housekeep": "18a0a45c 1e306082",
-    "finetune_guided": "5136b156 0b85827c 9bc31671",
+    "finetune_guided": "5136b156 0b85827c ad88a4bf",
     "rnd_dqn": "5d4b5066 d1d47317 929a1072",
     "apt_dqn": "9bc7c1ce b70b88cd 5b29ade8",
     "noveld_dqn": "2fa9d95c 5f3afc26 ccb45701",
