@@ -79,7 +79,9 @@ class CrafterTask(SimulatorWrapper):
     def list_subgoals(self, mask: bytes) -> dict[str, float]:
         """What is shown while the subgoals of `mask` are pending. After the last one, an unfinished task shows all."""
         goals = [*itertools.compress(self.subgoals, mask)]
-        return dict.fromkeys(goals[:1] or self.subgoals if self.task else goals, 1.0)
+        if self.task:
+            goals = goals[:1] or [*self.task.subgoals]
+        return dict.fromkeys(goals, 1.0)
 
     def add_subgoals(self, obs: np.ndarray, info: Info) -> tuple[np.ndarray, Info]:
         self.is_pending[info["step"] == 0] = True
